@@ -1,0 +1,1 @@
+"""Models, tokenizers and kernels. Nothing here knows of Arrow, Ray or corpus files."""

@@ -1,0 +1,153 @@
+"""The CPU back end: a model's operations, on the numba kernels. One instance serves one thread."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.core.batch import Batch
+from tokenmill.core.gguf_file import Tensor
+from tokenmill.core.kernels import attention, linear, rounding
+from tokenmill.core.kernels import rows as row_kernels
+from tokenmill.core.kernels.elementary import ACTIVATIONS, LOG2_E
+from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.models.parts import Heads, Matrix, Norm, padded
+from tokenmill.core.packing import Format, PackedMatrix, read_rows
+from tokenmill.core.scratch import Scratch
+
+_NO_ROWS, _NO_VALUES = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
+_WORTH_SHARING = 10**8  # multiplications: about five times the cost of waking a thread
+
+Rounded = tuple[np.ndarray, np.ndarray]  # codes, and each row's terms
+
+
+class CpuOps:
+    def __init__(self, packed: Mapping[Matrix, PackedMatrix], attention_format: Format) -> None:
+        self.packed, self.attention_format = packed, attention_format
+        self.scratch = Scratch()
+        # Set while this thread's batch is the only one, so that others can take a share of it.
+        self.helpers: tuple[ThreadPoolExecutor, list[Scratch]] | None = None
+
+    def share(self, count: int, work: int, run: Callable[[int, int, Scratch], None]) -> None:
+        """Call `run` on ranges that cover `count` independent items."""
+        if self.helpers is None or work < _WORTH_SHARING:
+            return run(0, count, self.scratch)
+        pool, scratches = self.helpers
+        shares = min(len(scratches) + 1, count, 2 * work // _WORTH_SHARING)
+        own, *others = pairwise(count * i // shares for i in range(shares + 1))
+        futures = [pool.submit(run, *part, s) for part, s in zip(others, scratches, strict=False)]
+        try:
+            run(*own, self.scratch)
+        finally:
+            for future in futures:
+                future.result()
+        return None
+
+    def lookup(
+        self, table: Tensor, rows: np.ndarray, scale: float = 1.0, add_to: np.ndarray | None = None
+    ) -> np.ndarray:
+        out = self.scratch.get(
+            "stream" if add_to is None else "a", len(rows), padded(table.shape[-1])
+        )
+        read_rows(table, rows, np.arange(len(rows)), out)
+        if scale != 1:
+            out *= scale
+        return out if add_to is None else np.add(add_to, out, out=add_to)
+
+    def round(self, x: np.ndarray, packed: PackedMatrix) -> Rounded:
+        codes = self.scratch.get("codes", len(x) + linear.SPARE_ROWS, packed.inputs, packed.format)
+        terms = self.scratch.get("terms", 2, 1 << len(x).bit_length())
+        rounding.round_rows(x, packed.input_channels, codes, terms)
+        return codes, terms
+
+    def linear(
+        self,
+        x: np.ndarray,
+        matrix: Matrix,
+        activation: str = "identity",
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        packed, kind = self.packed[matrix], ACTIVATIONS.index(activation)
+        codes, terms = self.round(x, packed)  # so the result may overwrite x
+        if add_to is None:
+            sink = linear.GATE if matrix.gated else linear.STORE
+            out = self.scratch.get("a", len(x), len(matrix.rows) // (1 + matrix.gated))
+        else:
+            sink, out = linear.ADD, add_to
+
+        def run(start: int, stop: int, scratch: Scratch) -> None:
+            for first, words, column_terms in packed.panels(start, stop, scratch):
+                linear.multiply(codes, terms, words, column_terms, first, kind, 0.0, 0, sink, out)
+
+        if packed.resident and not self.helpers:  # the usual case, without the detour
+            _, words, column_terms = packed.resident
+            linear.multiply(codes, terms, words, column_terms, 0, kind, 0.0, 0, sink, out)
+        else:
+            self.share(packed.blocks, len(x) * matrix.size, run)
+        return out
+
+    def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
+        out = self.scratch.get("normed", *x.shape)
+        row_kernels.normalize(x, norm.affine, norm.width, norm.epsilon, norm.centre, out)
+        return out
+
+    def rotate(
+        self, qkv: np.ndarray, heads: Heads, turns: np.ndarray, rows: np.ndarray, norm: Norm | None
+    ) -> None:
+        weights, epsilon = (norm.affine, norm.epsilon) if norm else (_NO_ROWS, 0.0)
+        row_kernels.rotate(
+            qkv, heads.count + heads.kv_count, rows, turns, weights, heads.size, epsilon
+        )
+
+    def attend(self, qkv: np.ndarray, heads: Heads, batch: Batch, last: bool) -> np.ndarray:
+        used, width = heads.count * heads.width, heads.width
+        out = self.scratch.get("attended", len(qkv), padded(used))
+        if used % BLOCK:
+            out[:, used:] = 0
+        bias = _NO_ROWS
+        if heads.bias is not None:
+            beyond = max(0, batch.longest + LANES - heads.bias.shape[1] // 2)
+            bias = np.ascontiguousarray(
+                np.pad(heads.bias * np.float32(LOG2_E), ((0, 0), (beyond, beyond)), "edge")
+            )
+        sinks = _NO_VALUES if heads.sinks is None else heads.sinks * np.float32(LOG2_E)
+        spans, blocks = (
+            batch.spans if last else batch.whole_spans,
+            batch.longest // attention.KEY_BLOCK + 1,
+        )
+
+        def run(first: int, stop: int, scratch: Scratch) -> None:
+            attention.attend(
+                qkv, spans, heads.count, heads.kv_count, first, stop, heads.scale,
+                heads.behind, heads.ahead, bias, sinks,
+                scratch.get("keys", blocks * attention.KEY_BLOCK, width, self.attention_format),
+                scratch.get("values", blocks * attention.KEY_BLOCK, width, self.attention_format),
+                scratch.get("steps", blocks, width + LANES),
+                out,
+            )  # fmt: skip
+
+        self.share(heads.kv_count, 4 * len(qkv) * batch.longest * used, run)
+        return out
+
+    def take(self, x: np.ndarray, rows: np.ndarray, role: str) -> np.ndarray:
+        return x.take(rows, axis=0, out=self.scratch.get(role, len(rows), x.shape[1]), mode="clip")
+
+    def add(
+        self,
+        out: np.ndarray,
+        x: np.ndarray,
+        rows: np.ndarray | None = None,
+        factors: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """out[rows] += factors * x, where no row is named twice."""
+        if rows is None or factors is None:
+            return np.add(out, x, out=out)
+        out[rows] += x * factors.astype(np.float32)[:, None]
+        return out
+
+    def pool(self, x: np.ndarray, batch: Batch, largest: bool) -> np.ndarray:
+        """The mean or the maximum of each sequence's wanted tokens."""
+        out = self.scratch.get("pooled", len(batch.bounds), x.shape[1])
+        row_kernels.reduce_rows(x, batch.bounds, largest, out)
+        return out

@@ -1,0 +1,103 @@
+"""Run models over many sequences: load their weights, form batches, and give each thread one."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from tokenmill.core import machine
+from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
+from tokenmill.core.batch import Batch, Tokens
+from tokenmill.core.calibration import conditioning
+from tokenmill.core.cpu import CpuOps
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.models.parts import Matrix
+from tokenmill.core.packing import Format, PackedMatrix, pack_in_cache
+from tokenmill.core.scratch import Scratch
+
+T = TypeVar("T")
+_PACKED_GIB = 3.0  # larger models stay in their GGUF
+_FORMATS: dict[str, Format] = {"exact": np.float32, "high": np.int16}
+
+
+def _packed_as(model: ModelFile, format: Format) -> dict[Matrix, PackedMatrix]:
+    matrices = [matrix for matrix in model.transformer.matrices if not matrix.exact]
+    conditions = (
+        conditioning(model, lambda: load_weights(model, Arithmetic("high")))
+        if format is np.uint8
+        else {}
+    )
+    packed = {matrix: PackedMatrix(matrix, format, conditions.get(matrix)) for matrix in matrices}
+    limit = min(
+        float(os.environ.get("TOKENMILL_PACKED_GIB", _PACKED_GIB)) * 2**30, machine.memory() / 3
+    )
+    if sum(matrix.nbytes for matrix in packed.values()) <= limit:
+        pack_in_cache(list(packed.values()), (model.sha256, ARITHMETIC_VERSION), model.label)
+    return packed
+
+
+def load_weights(model: ModelFile, arithmetic: Arithmetic) -> dict[Matrix, PackedMatrix]:
+    packed = _packed_as(model, _FORMATS.get(arithmetic.precision, np.uint8))
+    if arithmetic.kept_high:
+        packed |= {
+            m: p for m, p in _packed_as(model, np.int16).items() if m.name in arithmetic.kept_high
+        }
+    for matrix in model.transformer.matrices:
+        if matrix.exact:
+            packed[matrix] = PackedMatrix(matrix, np.float32, None)
+            packed[matrix].pack_in_memory()
+    return packed
+
+
+class Engine:
+    def __init__(
+        self, models: Sequence[ModelFile], arithmetic: Sequence[Arithmetic], threads: int
+    ) -> None:
+        self.transformers = [model.transformer for model in models]
+        self.packed: dict[Matrix, PackedMatrix] = {}
+        for model, chosen in zip(models, arithmetic, strict=True):
+            self.packed |= load_weights(model, chosen)
+        self.threads = threads
+        self._attention_format: Format = (
+            np.float32 if arithmetic[0].precision == "exact" else np.int16
+        )
+        self._pool = ThreadPoolExecutor(threads, "tokenmill")
+        self._local = threading.local()
+        self.streamed = not all(matrix.resident for matrix in self.packed.values())
+        # Enough rows to repay fetching the weights, and few enough to keep activations in cache.
+        self.batch_tokens = int(os.environ.get("BT", 1024 if self.streamed else 512))
+
+    def map(
+        self, sequences: Sequence[Tokens], work: Callable[[CpuOps, Batch, slice], T]
+    ) -> list[T]:
+        """Call `work` on consecutive batches, and return its results in order."""
+        parts = list(self._partition([len(sequence.ids) for sequence in sequences]))
+
+        def run(part: slice, shared: bool = False) -> T:
+            if not hasattr(self._local, "ops"):
+                self._local.ops = CpuOps(self.packed, self._attention_format)
+                self._local.helpers = self._pool, [Scratch() for _ in range(self.threads - 1)]
+            ops = self._local.ops
+            ops.helpers = self._local.helpers if shared and self.threads > 1 else None
+            with np.errstate(all="ignore"):  # a row that overflows is reported by its caller
+                return work(ops, Batch(sequences[part]), part)
+
+        # The last few batches would leave most threads idle, so all threads share each of them.
+        left_over = len(parts) % self.threads
+        alone = len(parts) - (left_over if 2 * left_over <= self.threads else 0)
+        results = list((self._pool.map if self.threads > 1 else map)(run, parts[:alone]))
+        return results + [run(part, shared=True) for part in parts[alone:]]
+
+    def _partition(self, lengths: list[int]) -> Iterator[slice]:
+        fair_share = max(-(-sum(lengths) // self.threads), self.batch_tokens // 8)
+        budget, start, tokens = min(self.batch_tokens, fair_share), 0, 0
+        for index, length in enumerate(lengths):
+            if tokens and tokens + length // 2 > budget:
+                yield slice(start, index)
+                start, tokens = index, 0
+            tokens += length
+        if tokens:
+            yield slice(start, len(lengths))

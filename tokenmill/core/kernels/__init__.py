@@ -1,0 +1,1 @@
+"""CPU kernels. They know arrays and number formats, and nothing of models."""

@@ -1,0 +1,137 @@
+"""The product of rounded rows and packed weights, with its fused epilogues."""
+
+from tokenmill.core.kernels.compiler import inline, kernel
+from tokenmill.core.kernels.elementary import LOG2_E, LOWEST, TANH, activate, exp2, gate
+from tokenmill.core.kernels.memory import (
+    Array,
+    Pointer,
+    as_words,
+    at,
+    load,
+    per_word,
+    prefetch,
+    row,
+    stack_floats,
+    stack_sums,
+    store,
+)
+from tokenmill.core.kernels.rounding import BIAS, OFFSET, STEP
+from tokenmill.core.kernels.target import BLOCK, LANES, LINEAR_TILES
+from tokenmill.core.kernels.tile import linear_tile, panel_width, tile_rows, uses_pairs
+from tokenmill.core.kernels.vector import (
+    Floats,
+    bits,
+    fma,
+    halves,
+    lane_numbers,
+    maximum,
+    to_floats,
+    where,
+)
+
+# What becomes of the activated product.
+STORE, ADD, GATE, LOGITS, LOG_SUM_EXP = range(5)
+
+# Codes must have room for this many rows past the last, whose sums are ignored.
+SPARE_ROWS = max(tile.rows for tile in LINEAR_TILES.values())
+_TILE_SUMS = SPARE_ROWS * BLOCK
+_ROW_BLOCK_BYTES = 384 * 1024  # the codes that stay in the level 2 cache while weights stream
+
+# Under LOG_SUM_EXP a row of `out` holds a maximum and a sum for each lane, the logit of
+# its target, and the target itself as an int32.
+MAXIMA, SUMS, TARGET_LOGIT, TARGET = 0, LANES, 2 * LANES, 2 * LANES + 1
+_BLOCK_OF_TARGET = -BLOCK
+
+
+@inline
+def _fold(state: Pointer, logits: Floats, column: int, spill: Pointer) -> None:
+    target = as_words(state)[TARGET]
+    if target & _BLOCK_OF_TARGET == column:
+        store(spill, 0, logits)
+        state[TARGET_LOGIT] = spill[target - column]
+    left, right = halves(logits)
+    a, b = halves(left)
+    c, d = halves(right)
+    before = load(state, MAXIMA, LANES)
+    top = maximum(maximum(maximum(a, b), maximum(c, d)), before)
+    sums = load(state, SUMS, LANES) * exp2((before - top) * LOG2_E, False)
+    sums += exp2((a - top) * LOG2_E, False) + exp2((b - top) * LOG2_E, False)
+    sums += exp2((c - top) * LOG2_E, False) + exp2((d - top) * LOG2_E, False)
+    store(state, MAXIMA, top)
+    store(state, SUMS, fma(a + b + c + d, 0.0, sums))  # a NaN must not be lost
+
+
+@kernel
+def multiply(
+    codes: Array,
+    row_terms: Array,
+    panels: Array,
+    column_terms: Array,
+    first_column: int,
+    activation: int,
+    softcap: float,
+    vocabulary: int,
+    sink: int,
+    out: Array,
+) -> None:
+    """out <- sink(activation(codes x panels + bias)), for the rows of `out`.
+
+    `panels` [block, word] and `column_terms` [block, term, 64] hold the outputs from
+    `first_column` on. Under LOG_SUM_EXP and LOGITS the results are capped if `softcap` is
+    not 0, and those past `vocabulary` count as minus infinity.
+    """
+    rows, columns = len(out), len(column_terms) * BLOCK
+    steps, height, across = codes.shape[1] // per_word(codes), tile_rows(codes), panel_width(codes)
+    rough = per_word(codes) == 4
+    sums, spill = stack_sums(_TILE_SUMS, codes), stack_floats(BLOCK)
+    row_steps, row_offsets = row(row_terms, STEP), as_words(row(row_terms, OFFSET))
+
+    row_blocks = -(-rows // max(_ROW_BLOCK_BYTES // (4 * steps), 128))
+    tiles = -(-rows // (row_blocks * height))
+    lines_ahead = -(-steps * BLOCK // (LANES * tiles))
+    for top in range(0, rows, tiles * height):
+        for column in range(0, columns, BLOCK):
+            block = row(panels, column // BLOCK)
+            upcoming = at(block, BLOCK * steps)
+            for i in range(top, min(top + tiles * height, rows), height):
+                # Each tile fetches its share of the next block of weights.
+                if tiles > 2:
+                    for _ in range(lines_ahead):
+                        prefetch(upcoming)
+                        upcoming = at(upcoming, LANES)
+                for j in range(0, BLOCK, across):
+                    panel = at(block, j * steps)
+                    linear_tile(at(sums, j), BLOCK, row(codes, i), steps, 1, panel, across, steps)
+
+                terms = row(column_terms, column // BLOCK)
+                column_steps, bias = (
+                    load(terms, STEP * BLOCK, BLOCK),
+                    load(terms, BIAS * BLOCK, BLOCK),
+                )
+                offsets = bits(load(terms, OFFSET * BLOCK, BLOCK))
+                place = first_column + column
+                for r in range(min(height, rows - i)):
+                    exact = load(sums, r * BLOCK, BLOCK)
+                    if uses_pairs(codes):
+                        y = to_floats(bits(exact) - offsets - row_offsets[i + r])
+                    elif rough:
+                        y = to_floats(bits(exact) - offsets)
+                    else:
+                        y = to_floats(exact)
+                    y = fma(y, column_steps * row_steps[i + r], bias)
+                    result = row(out, i + r)
+                    if sink == GATE:
+                        store(result, place // 2, gate(y, activation, rough))
+                    elif sink == ADD:
+                        store(result, place, load(result, place, BLOCK) + y)
+                    elif sink == STORE:
+                        store(result, place, activate(y, activation, rough))
+                    else:
+                        if softcap:
+                            y = activate(y * (1 / softcap), TANH, False) * softcap
+                        if place + BLOCK > vocabulary:
+                            y = where(lane_numbers(BLOCK) < vocabulary - place, y, LOWEST)
+                        if sink == LOGITS:
+                            store(result, place % out.shape[1], y)
+                        else:
+                            _fold(result, y, place, spill)

@@ -1,0 +1,220 @@
+"""Pointers, and the loads and stores that move vectors. Offsets count elements, unchecked.
+
+The type that a pointer points to is its number format: float32, int16 or uint8 codes. One
+32-bit word holds 1, 2 or 4 of them.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tokenmill.core.kernels.target import LANES
+from tokenmill.core.kernels.vector import (
+    F32,
+    I32,
+    I64,
+    Vector,
+    broadcast,
+    call,
+    call_lanewise,
+    emit,
+    shuffle,
+)
+
+Pointer: TypeAlias = Any
+Array: TypeAlias = np.ndarray[Any, Any]
+
+# Adding this to a float leaves its nearest integer in the low bits.
+ROUNDER = 1.5 * 2**23
+BYTE_ZERO = 128  # byte codes are unsigned, as the dot instruction wants them
+
+
+def address(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.bitcast(builder.gep(base, [offset]), kind.as_pointer())
+
+
+def code_bytes(codes: types.Type) -> int:
+    return int(codes.dtype.bitwidth) // 8
+
+
+def by_format(*, float32: float, int16: float, uint8: float) -> Any:
+    """A function of a pointer or array that gives its format's value, as a constant."""
+
+    @intrinsic
+    def select(_: Any, codes: Any) -> Any:
+        value = {4: float32, 2: int16, 1: uint8}[code_bytes(codes)]
+        if isinstance(value, int):
+            return emit(types.int64, (codes,), lambda *_: I64(value))
+        return emit(types.float32, (codes,), lambda *_: F32(value))
+
+    return select
+
+
+per_word = by_format(float32=1, int16=2, uint8=4)
+
+
+@intrinsic
+def row(_: Any, array: Any, index: Any) -> Any:
+    """A pointer to `array[index]`, whose own elements must be contiguous."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+        view = context.make_array(array)(context, builder, values[0])
+        offset = builder.mul(values[1], builder.extract_value(view.strides, 0))
+        start = builder.bitcast(view.data, cgutils.voidptr_t)
+        return address(builder, start, offset, context.get_data_type(array.dtype))
+
+    return types.CPointer(array.dtype)(array, types.int64), generate
+
+
+@intrinsic
+def at(_: Any, pointer: Any, offset: Any) -> Any:
+    return emit(pointer, (pointer, types.int64), lambda builder, p, i: builder.gep(p, [i]))
+
+
+def _cast(dtype: types.Integer) -> Any:
+    @intrinsic
+    def cast(_: Any, pointer: Any) -> Any:
+        kind = ir.IntType(dtype.bitwidth).as_pointer()
+        return emit(types.CPointer(dtype), (pointer,), lambda builder, p: builder.bitcast(p, kind))
+
+    return cast
+
+
+as_words, as_shorts = _cast(types.int32), _cast(types.uint16)
+
+
+def _stack(dtype: types.Type, count: types.IntegerLiteral, *arguments: types.Type) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, *_: Any) -> ir.Value:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype), count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(dtype)(count, *arguments), generate
+
+
+@intrinsic(prefer_literal=True)
+def stack_floats(_: Any, count: Any) -> Any:
+    return _stack(types.float32, count)
+
+
+@intrinsic(prefer_literal=True)
+def stack_codes(_: Any, count: Any, like: Any) -> Any:
+    return _stack(like.dtype, count, like)
+
+
+@intrinsic(prefer_literal=True)
+def stack_sums(_: Any, count: Any, codes: Any) -> Any:
+    """Room for the sums of products of `codes`: floats for floats, else int32."""
+    return _stack(types.float32 if codes.dtype == types.float32 else types.int32, count, codes)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
+    """Floats as they are, and integers widened to int32."""
+    dtype = pointer.dtype
+    vector = Vector(dtype if dtype == types.float32 else types.int32, lanes.literal_value)
+
+    def body(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, _: Any) -> ir.Value:
+        if dtype == vector.dtype:
+            return builder.load(address(builder, base, index, vector.llvm), align=1)
+        narrow = ir.VectorType(ir.IntType(dtype.bitwidth), vector.lanes)
+        value = builder.load(address(builder, base, index, narrow), align=1)
+        return (builder.sext if dtype.signed else builder.zext)(value, vector.llvm)
+
+    return emit(vector, (pointer, types.int64, lanes), body)
+
+
+def _put(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, value: ir.Value) -> None:
+    builder.store(value, address(builder, base, offset, value.type), align=1)
+
+
+@intrinsic
+def store(_: Any, pointer: Any, offset: Any, x: Any) -> Any:
+    return emit(types.none, (pointer, types.int64, x), _put) if pointer.dtype == x.dtype else None
+
+
+def _rounded(builder: ir.IRBuilder, x: ir.Value, factor: ir.Value, size: int) -> ir.Value:
+    lanes = x.type.count
+    factor = factor if factor.type == x.type else broadcast(builder, factor, lanes)
+    if size == 4:
+        return builder.fmul(x, factor)
+    rounder = x.type([ROUNDER + (BYTE_ZERO if size == 1 else 0)] * lanes)
+    shifted = call_lanewise(builder, "fmuladd", x, factor, rounder)
+    return builder.bitcast(shifted, ir.VectorType(I32, lanes))
+
+
+def _factor_type(factor: types.Type) -> types.Type:
+    return factor if isinstance(factor, Vector) else types.float32
+
+
+@intrinsic
+def store_codes(_: Any, codes: Any, offset: Any, x: Any, factor: Any) -> Any:
+    """Store `x * factor`, rounded to the format of `codes`. It must be in range."""
+    size = code_bytes(codes)
+
+    def body(builder: ir.IRBuilder, base: Any, index: Any, value: Any, scale: Any) -> None:
+        value = _rounded(builder, value, scale, size)
+        if size < 4:
+            value = builder.trunc(value, ir.VectorType(ir.IntType(8 * size), x.lanes))
+        _put(builder, base, index, value)
+
+    return emit(types.none, (codes, types.int64, x, _factor_type(factor)), body)
+
+
+@intrinsic
+def store_pair(_: Any, codes: Any, width: Any, column: Any, a: Any, b: Any, factor: Any) -> Any:
+    """Store two consecutive rows of a panel that is `width` wide, rounded as `store_codes` does.
+
+    Floats make two rows of words. Two int16 rows are interleaved into one.
+    """
+    size = code_bytes(codes)
+
+    def body(builder: ir.IRBuilder, base: Any, width: Any, column: Any, *operands: Any) -> None:
+        first, second = (_rounded(builder, value, operands[2], size) for value in operands[:2])
+        if size == 4:
+            _put(builder, base, column, first)
+            _put(builder, base, builder.add(column, width), second)
+        else:
+            shorts = ir.VectorType(ir.IntType(16), 2 * a.lanes)
+            order = [2 * lane + side * shorts.count for lane in range(a.lanes) for side in (0, 1)]
+            first, second = builder.bitcast(first, shorts), builder.bitcast(second, shorts)
+            _put(builder, base, builder.add(column, column), shuffle(builder, first, second, order))
+
+    return emit(types.none, (codes, types.int64, types.int64, a, b, _factor_type(factor)), body)
+
+
+@intrinsic
+def transpose(_: Any, source: Any, stride: Any, rows: Any, out: Any, out_stride: Any) -> Any:
+    """Transpose 16 x 16 words. The last of `rows` rows stands in for any that are missing."""
+
+    def body(b: ir.IRBuilder, source: Any, stride: Any, rows: Any, out: Any, step: Any) -> None:
+        last, kind = b.sub(rows, I64(1)), ir.VectorType(I32, LANES)
+        indices = [call(b, "llvm.smin.i64", I64, I64(i), last) for i in range(LANES)]
+        vectors = [b.load(address(b, source, b.mul(i, stride), kind), align=1) for i in indices]
+        half = LANES // 2
+        zipped = [lane + side * LANES for lane in range(half) for side in (0, 1)]
+        for _ in range(4):  # four perfect shuffles are a transposition
+            vectors = [
+                shuffle(b, vectors[i], vectors[i + half], [lane + start for lane in zipped])
+                for i in range(half)
+                for start in (0, half)
+            ]
+        for i, vector in enumerate(vectors):
+            _put(b, out, b.mul(I64(i), step), vector)
+
+    return emit(types.none, (source, types.int64, types.int64, out, types.int64), body)
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Ask for a line to be brought into the level 2 cache. Any address is safe."""
+    line = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return emit(types.none, (pointer,), emit_prefetch)

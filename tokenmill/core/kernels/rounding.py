@@ -1,0 +1,128 @@
+"""Round rows of activations or weights to codes, with one step size for each row.
+
+- float32 codes are the values themselves.
+- int16 codes have a bounded L2 norm, so by Cauchy-Schwarz no sum of products overflows.
+- Byte codes are taken after a gain and shift for each channel and a 64-point Hadamard
+  transform, which spreads outliers over a block.
+"""
+
+import math
+
+import numpy as np
+
+from tokenmill.core.kernels.compiler import inline, kernel
+from tokenmill.core.kernels.memory import (
+    BYTE_ZERO,
+    Array,
+    Pointer,
+    as_words,
+    at,
+    by_format,
+    load,
+    per_word,
+    row,
+    stack_floats,
+    store,
+    store_codes,
+    transpose,
+)
+from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.kernels.tile import pair_products, panel_width, uses_pairs
+from tokenmill.core.kernels.vector import (
+    bits,
+    fma,
+    hadamard,
+    magnitude,
+    maximum,
+    peak,
+    splat,
+    total,
+)
+
+MAX_WIDTH = 65536  # the summed dimension; 65536 x 255 x 127 still fits an int32
+# Rounding adds at most sqrt(MAX_WIDTH) / 2 to the norm, and 46128**2 < 2**31.
+_LARGEST_NORM = np.float32(46000)
+SMALLEST_STEP = np.float32(1e-30)
+_largest_code = by_format(float32=1.0, int16=16383.0, uint8=127.0)
+
+# Rows of `terms`, which has a column for each row of codes. An offset is an int32.
+STEP, OFFSET, BIAS = range(3)
+# Rows of `channels`, which has a column for each input channel.
+GAIN, SHIFT = range(2)
+
+
+@inline
+def _round_row(x: Pointer, width: int, channels: Array, rotated: Pointer, codes: Pointer) -> float:
+    """Write the codes of one row and return their step."""
+    step = np.float32(1)
+    squares = splat(0.0, BLOCK)
+    largest = bits(squares)
+    if per_word(codes) == 4:
+        gain, shift = row(channels, GAIN), row(channels, SHIFT)
+        for j in range(0, width, BLOCK):
+            v = hadamard(fma(load(x, j, BLOCK), load(gain, j, BLOCK), load(shift, j, BLOCK)))
+            largest = maximum(largest, bits(magnitude(v)))
+            store(rotated, j, v)
+        x = rotated
+        step = peak(largest) / _largest_code(codes) + SMALLEST_STEP
+    elif per_word(codes) == 2:
+        for j in range(0, width, BLOCK):
+            v = load(x, j, BLOCK)
+            squares = fma(v, v, squares)
+            largest = maximum(largest, bits(magnitude(v)))
+        step = peak(largest) / _largest_code(codes) + SMALLEST_STEP
+        by_norm = math.sqrt(total(squares)) / _LARGEST_NORM
+        if by_norm > step:
+            step = by_norm
+    factor = np.float32(1) / step
+    for j in range(0, width, BLOCK):
+        store_codes(codes, j, load(x, j, BLOCK), factor)
+    return step
+
+
+@kernel
+def round_rows(x: Array, channels: Array, codes: Array, terms: Array) -> None:
+    """x [rows, width] -> codes [rows, width], and each row's step and offset."""
+    rows, width = x.shape
+    rotated, offsets = stack_floats(MAX_WIDTH), as_words(row(terms, OFFSET))
+    for i in range(rows):
+        terms[STEP, i] = _round_row(row(x, i), width, channels, rotated, row(codes, i))
+    if uses_pairs(codes):
+        for i in range(rows):
+            offsets[i] = pair_products(row(codes, i), width // 2)
+
+
+@kernel
+def arrange_panels(codes: Array, terms: Array, panels: Array) -> None:
+    """Lay out rounded weights [outputs, width] as a run of panels [word, output].
+
+    Byte codes become signed, and their offset takes out the activations' zero point.
+    """
+    outputs, width = codes.shape
+    steps, across = width // per_word(codes), panel_width(codes)
+    offsets = as_words(row(terms, OFFSET))
+    if per_word(codes) == 4:
+        for i in range(outputs):
+            words, sums = as_words(row(codes, i)), bits(splat(0.0, LANES))
+            for k in range(0, steps, LANES):
+                four = load(words, k, LANES)
+                two = (four & 0x00FF00FF) + (four >> 8 & 0x00FF00FF)
+                sums += (two & 0xFFFF) + (two >> 16)
+                store(words, k, four ^ 0x80808080)
+            offsets[i] = (total(sums) - width * BYTE_ZERO) * BYTE_ZERO
+    for i in range(0, outputs, LANES):
+        panel = at(row(panels, 0), (i - i % across) * steps + i % across)
+        for k in range(0, steps, LANES):
+            transpose(at(as_words(row(codes, i)), k), steps, LANES, at(panel, k * across), across)
+
+
+@kernel
+def centre_rows(weights: Array, mean_row: Array, mean_input: Array, terms: Array) -> None:
+    """Subtract `mean_row` from weights, and add their product with `mean_input` to the bias."""
+    for i in range(len(weights)):
+        values, sums = row(weights, i), splat(0.0, BLOCK)
+        for j in range(0, weights.shape[1], BLOCK):
+            v = load(values, j, BLOCK) - load(row(mean_row, 0), j, BLOCK)
+            sums = fma(v, load(row(mean_input, 0), j, BLOCK), sums)
+            store(values, j, v)
+        terms[BIAS, i] += total(sums)

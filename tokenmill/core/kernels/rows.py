@@ -1,0 +1,86 @@
+"""Kernels that work on one row, or one sequence of rows, at a time."""
+
+import math
+
+import numpy as np
+
+from tokenmill.core.kernels.compiler import kernel
+from tokenmill.core.kernels.memory import Array, at, load, row, store
+from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.kernels.vector import fma, lane_numbers, maximum, splat, total, where
+
+# Rows of a norm's `affine`.
+WEIGHT, BIAS = range(2)
+
+
+@kernel
+def normalize(
+    x: Array, affine: Array, width: int, epsilon: float, centre: bool, out: Array
+) -> None:
+    """LayerNorm, or RMSNorm without `centre`, over the first `width` columns. The rest are 0."""
+    padded, count = x.shape[1], np.float32(width)
+    weight, bias = row(affine, WEIGHT), row(affine, BIAS)
+    in_last_block = lane_numbers(BLOCK) < width - (padded - BLOCK)
+    for i in range(len(x)):
+        values, mean = row(x, i), np.float32(0)
+        if centre:
+            sums = splat(0.0, BLOCK)
+            for j in range(0, padded, BLOCK):
+                sums += load(values, j, BLOCK)
+            mean = total(sums) / count
+        deviation = where(in_last_block, load(values, padded - BLOCK, BLOCK) - mean, 0.0)
+        squares = deviation * deviation
+        for j in range(0, padded - BLOCK, BLOCK):
+            deviation = load(values, j, BLOCK) - mean
+            squares = fma(deviation, deviation, squares)
+        variance = total(squares) / count
+        # Multiplying by 0 turns an overflow into NaN, which is reported, instead of zeros.
+        factor = np.float32(1) / math.sqrt(variance + np.float32(epsilon)) + variance * np.float32(
+            0
+        )
+        for j in range(0, padded, BLOCK):
+            scaled = (load(values, j, BLOCK) - mean) * factor
+            store(row(out, i), j, fma(scaled, load(weight, j, BLOCK), load(bias, j, BLOCK)))
+
+
+@kernel
+def rotate(
+    qkv: Array, heads: int, positions: Array, turns: Array, norms: Array, size: int, epsilon: float
+) -> None:
+    """Apply RoPE in place to the first `heads` heads, whose pairs lie half a head apart.
+
+    `turns` [position, width] holds cosines, then sines. If `norms` [heads, width] is not empty,
+    each head first gets an RMSNorm over its `size` real channels.
+    """
+    width = turns.shape[1]
+    half = width // 2
+    for i in range(len(qkv)):
+        turn = row(turns, positions[i])
+        for head in range(heads):
+            x = at(row(qkv, i), head * width)
+            if len(norms):
+                squares = splat(0.0, LANES)
+                for j in range(0, width, LANES):
+                    squares = fma(load(x, j, LANES), load(x, j, LANES), squares)
+                variance = total(squares) / np.float32(size)
+                factor = np.float32(1) / math.sqrt(variance + np.float32(epsilon))
+                for j in range(0, width, LANES):
+                    store(x, j, load(x, j, LANES) * factor * load(row(norms, head), j, LANES))
+            for j in range(0, half, LANES):
+                a, b = load(x, j, LANES), load(x, half + j, LANES)
+                cos, sin = load(turn, j, LANES), load(turn, half + j, LANES)
+                store(x, j, fma(b * -1.0, sin, a * cos))
+                store(x, half + j, fma(a, sin, b * cos))
+
+
+@kernel
+def reduce_rows(x: Array, bounds: Array, largest: bool, out: Array) -> None:
+    """out[s] = the mean, or the maximum, of the rows from bounds[s, 0] up to bounds[s, 1]."""
+    for s in range(len(bounds)):
+        start, stop = bounds[s, 0], bounds[s, 1]
+        for j in range(0, x.shape[1], BLOCK):
+            result = load(row(x, start), j, BLOCK)
+            for i in range(start + 1, stop):
+                v = load(row(x, i), j, BLOCK)
+                result = fma(v, 0.0, maximum(v, result)) if largest else result + v
+            store(row(out, s), j, result if largest else result / (stop - start))

@@ -1,0 +1,47 @@
+"""The instruction set that kernels are compiled for, and the tile shapes that suit it.
+
+`NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` select a narrower target than the host's.
+"""
+
+from typing import NamedTuple
+
+from llvmlite import binding
+from numba.core import codegen, config
+
+LANES = 16  # logical lanes on every CPU, so that float sums run in one order
+BLOCK = 64  # widths are padded to this; an epilogue and a rotation work on one block
+
+CPU: str = config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES: str = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+)
+_enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+
+AVX512 = {"avx512f", "avx512bw"} <= _enabled
+AVX2 = "avx2" in _enabled
+VNNI = ("avx512vnni" if AVX512 else "avxvnni") in _enabled
+NATIVE_LANES = 16 if AVX512 else 8 if AVX2 else 4
+
+# Zen 5 has two vector pipes that add but cannot multiply. See `tile.py`.
+SPARE_ADDERS = AVX512 and VNNI and CPU == "znver5"
+
+NAME = ("avx512" if AVX512 else "avx2" if AVX2 else "generic") + ("-vnni" if VNNI else "")
+
+
+class Tile(NamedTuple):
+    """The sums that a product keeps in registers: rows by 16-lane vectors."""
+
+    rows: int
+    vectors: int
+
+
+# By the bytes in one code. AVX-512 has 32 registers of 16 lanes, AVX2 16 of 8.
+if AVX512:
+    LINEAR_TILES = {4: Tile(6, 4), 2: Tile(8, 2) if SPARE_ADDERS else Tile(6, 4), 1: Tile(6, 4)}
+    SCORE_TILE, MIX_TILE = Tile(16, 1), Tile(8, 2)
+elif AVX2:
+    LINEAR_TILES = {4: Tile(6, 1), 2: Tile(6, 1), 1: Tile(6 if VNNI else 4, 1)}
+    SCORE_TILE = MIX_TILE = Tile(4, 1)
+else:
+    LINEAR_TILES = dict.fromkeys((4, 2, 1), Tile(4 if "neon" in _enabled else 2, 1))
+    SCORE_TILE = MIX_TILE = LINEAR_TILES[4]

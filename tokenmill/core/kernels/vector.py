@@ -1,0 +1,247 @@
+"""Vectors of float32 or int32 as numba values, with operators and lane-wise functions.
+
+A vector has 16, 32 or 64 lanes on every CPU; LLVM splits it over the registers there are.
+Scalars are broadcast where they meet a vector. Nothing is reassociated, so a result depends
+only on the order written in the kernel.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Floats: TypeAlias = Any
+Ints: TypeAlias = Any
+Emitter: TypeAlias = Callable[..., ir.Value]
+
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: types.Type, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        self.llvm = ir.VectorType(_ELEMENTS[dtype], lanes)
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def emit(result: types.Type, arguments: Sequence[types.Type], body: Emitter) -> Any:
+    """What an `@intrinsic` returns, for a `body(builder, *values)` that writes LLVM code."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+        value = body(builder, *values)
+        return context.get_dummy_value() if result is types.none else value
+
+    return result(*arguments), generate
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def call_lanewise(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
+    kind = values[0].type
+    suffix = f"v{kind.count}{'f32' if kind.element == F32 else 'i32'}"
+    return call(builder, f"llvm.{name}.{suffix}", kind, *values)
+
+
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, I32(0))
+    return shuffle(builder, first, first, [0] * lanes)
+
+
+def _lanewise(arguments: Sequence[types.Type], body: Emitter, dtype: types.Type = None) -> Any:
+    """As `emit`, with every scalar cast and broadcast to the type of the last vector."""
+    vector = [argument for argument in arguments if isinstance(argument, Vector)][-1]
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+        operands = [
+            value
+            if isinstance(kind, Vector)
+            else broadcast(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+            for kind, value in zip(arguments, values, strict=True)
+        ]
+        return body(builder, *operands)
+
+    return Vector(dtype or vector.dtype, vector.lanes)(*arguments), generate
+
+
+def _less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    compare = builder.fcmp_ordered if a.type.element == F32 else builder.icmp_signed
+    return compare("<", a, b)
+
+
+def _instruction(for_floats: str, for_ints: str) -> Emitter:
+    return lambda b, x, y: getattr(b, for_floats if x.type.element == F32 else for_ints)(x, y)
+
+
+def _define_operator(symbol: Any, body: Emitter, dtype: types.Type = None) -> None:
+    @type_callable(symbol)
+    def _result_type(_: Any) -> Any:
+        def typer(a, b):  # type: ignore[no-untyped-def]  # numba compares bare signatures
+            if isinstance(a, Vector) or isinstance(b, Vector):
+                return _lanewise((a, b), body, dtype)[0].return_type
+            return None
+
+        return typer
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return _lanewise(signature.args, body, dtype)[1](context, builder, signature, values)
+
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(symbol, *operands)(lower)
+
+
+for _symbols, _body in {
+    (operator.add, operator.iadd): _instruction("fadd", "add"),
+    (operator.sub, operator.isub): _instruction("fsub", "sub"),
+    (operator.mul, operator.imul): _instruction("fmul", "mul"),
+    (operator.truediv,): _instruction("fdiv", "sdiv"),
+    (operator.mod,): _instruction("frem", "urem"),
+    (operator.and_,): ir.IRBuilder.and_,
+    (operator.xor,): ir.IRBuilder.xor,
+    (operator.or_,): ir.IRBuilder.or_,
+    (operator.lshift,): ir.IRBuilder.shl,
+    (operator.rshift,): ir.IRBuilder.lshr,
+}.items():
+    for _symbol in _symbols:
+        _define_operator(_symbol, _body)
+_define_operator(operator.lt, _less, types.boolean)
+
+
+@intrinsic(prefer_literal=True)
+def splat(_: Any, value: Any, lanes: Any) -> Any:
+    """A vector of floats that all equal `value`."""
+    vector = Vector(types.float32, lanes.literal_value)
+    return emit(vector, (types.float32, lanes), lambda b, x, _: broadcast(b, x, vector.lanes))
+
+
+@intrinsic(prefer_literal=True)
+def lane_numbers(_: Any, lanes: Any) -> Any:
+    vector = Vector(types.int32, lanes.literal_value)
+    return emit(vector, (lanes,), lambda *_: vector.llvm(list(range(vector.lanes))))
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once where the CPU can."""
+    return _lanewise((a, b, c), lambda builder, *x: call_lanewise(builder, "fmuladd", *x))
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """The larger value, or `b` if either is NaN."""
+    return _lanewise((a, b), lambda builder, x, y: builder.select(_less(builder, y, x), x, y))
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Any:
+    """The smaller value, or `b` if either is NaN."""
+    return _lanewise((a, b), lambda builder, x, y: builder.select(_less(builder, x, y), x, y))
+
+
+@intrinsic
+def magnitude(_: Any, x: Any) -> Any:
+    return _lanewise((x,), lambda builder, x: call_lanewise(builder, "fabs", x))
+
+
+@intrinsic
+def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
+    return _lanewise((mask, a, b), ir.IRBuilder.select)
+
+
+@intrinsic
+def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
+    """Horner's rule over a tuple of coefficients, the constant first."""
+
+    def body(builder: ir.IRBuilder, value: ir.Value, terms: ir.Value) -> ir.Value:
+        *rest, total = (
+            broadcast(builder, builder.fptrunc(term, F32), x.lanes)
+            for term in cgutils.unpack_tuple(builder, terms)
+        )
+        for term in reversed(rest):
+            total = call_lanewise(builder, "fmuladd", total, value, term)
+        return total
+
+    return emit(x, (x, coefficients), body)
+
+
+@intrinsic
+def to_floats(_: Any, x: Any) -> Any:
+    """The values of `x` as floats."""
+    floats = Vector(types.float32, x.lanes)
+    return emit(floats, (x,), lambda b, v: v if x == floats else b.sitofp(v, floats.llvm))
+
+
+@intrinsic
+def bits(_: Any, x: Any) -> Any:
+    ints = Vector(types.int32, x.lanes)
+    return emit(ints, (x,), lambda builder, value: builder.bitcast(value, ints.llvm))
+
+
+@intrinsic
+def from_bits(_: Any, x: Any) -> Any:
+    floats = Vector(types.float32, x.lanes)
+    return emit(floats, (x,), lambda builder, value: builder.bitcast(value, floats.llvm))
+
+
+def _halves(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
+    half = value.type.count // 2
+    return [shuffle(builder, value, value, range(start, start + half)) for start in (0, half)]
+
+
+@intrinsic
+def halves(_: Any, x: Any) -> Any:
+    pair = types.UniTuple(Vector(x.dtype, x.lanes // 2), 2)
+    return emit(pair, (x,), lambda builder, v: cgutils.pack_array(builder, _halves(builder, v)))
+
+
+def _reduction(x: Vector, combine: Emitter, dtype: types.Type) -> Any:
+    def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        while value.type.count > 1:
+            value = combine(builder, *_halves(builder, value))
+        return builder.bitcast(builder.extract_element(value, I32(0)), _ELEMENTS[dtype])
+
+    return emit(dtype, (x,), body)
+
+
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of the lanes, by halves."""
+    return _reduction(x, _instruction("fadd", "add"), x.dtype)
+
+
+@intrinsic
+def peak(_: Any, x: Any) -> Any:
+    """The largest of non-negative floats given as `bits`. In that order NaN wins, and is kept."""
+    return _reduction(x, lambda builder, a, b: call_lanewise(builder, "smax", a, b), types.float32)
+
+
+@intrinsic
+def hadamard(_: Any, x: Any) -> Any:
+    """The unnormalised Walsh-Hadamard transform across the lanes."""
+
+    def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        lanes = range(x.lanes)
+        for distance in (1 << stage for stage in range(x.lanes.bit_length() - 1)):
+            partner = shuffle(builder, value, value, [lane ^ distance for lane in lanes])
+            signs = x.llvm([-1.0 if lane & distance else 1.0 for lane in lanes])
+            value = call_lanewise(builder, "fmuladd", value, signs, partner)
+        return value
+
+    return emit(x, (x,), body)

@@ -1,0 +1,31 @@
+"""GPT-2 (Radford et al., 2019)."""
+
+import numpy as np
+
+from tokenmill.core.batch import Batch
+from tokenmill.core.models import blocks
+from tokenmill.core.models.blocks import Attention, FeedForward, Layer
+from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.models.weights import Weights
+
+
+class Gpt2(Transformer):
+    decoder = learned_positions = True
+
+    def build(self, w: Weights) -> None:
+        self.positions = w.table("position_embd", self.context_length)
+        self.layers = [
+            Layer(
+                Attention(w, n, self.causal),
+                w.layer_norm(f"blk.{n}.attn_norm"),
+                FeedForward(w, f"blk.{n}", "gelu_tanh"),
+                w.layer_norm(f"blk.{n}.ffn_norm"),
+            )
+            for n in range(self.depth)
+        ]
+        self.output_norm = w.layer_norm("output_norm")
+
+    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
+        x = ops.lookup(self.positions, batch.positions, add_to=ops.lookup(self.tokens, batch.ids))
+        return ops.norm(blocks.pre_norm_stack(ops, x, batch, self.layers), self.output_norm)

@@ -1,0 +1,158 @@
+"""An architecture's checked view of a GGUF. Whatever it leaves unread is refused by name."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.gguf_file import GGUFFile, Tensor
+from tokenmill.core.models.parts import MAX_WIDTH, WIDTH_UNIT, Matrix, Norm, padded
+from tokenmill.errors import RequestError
+
+# Settings that repeat a tensor's shape, or apply only with another setting that is checked.
+_HARMLESS = re.compile(
+    r"vocab_size|(expert_)?feed_forward_length|embedding_length_out|dense_\d_feat_(in|out)"
+    r"|attention\.(layer_norm(_rms)?_epsilon|relative_buckets_count|sliding_window_pattern)"
+    r"|rope\.(freq_base(_swa)?|dimension_count|scaling\.(finetuned|original_context_length))"
+    r"|classifier\..*|pooling_type|decoder_.*"
+)
+
+
+class Weights:
+    def __init__(self, file: GGUFFile, architecture: str) -> None:
+        self.file, self.architecture = file, architecture
+        self.matrices: list[Matrix] = []
+        self._read: set[str] = set()
+        self.width = self.count("embedding_length", limit=MAX_WIDTH)
+
+    def setting(self, key: str, kind: type, default: Any = ...) -> Any:
+        key = f"{self.architecture}.{key}"
+        self._read.add(key)
+        if (value := self.file.get(key, kind, default)) is ...:
+            raise RequestError(f"The model lacks the setting {key}; convert it again.")
+        return value
+
+    def count(self, key: str, default: Any = ..., limit: int = 1 << 24) -> int:
+        value: int = self.setting(key, int, default)
+        if not 0 < value <= limit:
+            raise RequestError(f"The model's {key} is {value:,}, outside 1 to {limit:,}.")
+        return value
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.file.tensors
+
+    def ignore(self, prefix: str) -> None:
+        self._read.update(name for name in self.file.tensors if name.startswith(prefix))
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """The tensor, which must have this shape. None accepts any size."""
+        self._read.add(name)
+        if (tensor := self.file.tensors.get(name)) is None:
+            raise RequestError(f"The model lacks the tensor {name}; convert it again.")
+        if len(shape) == 2 and len(tensor.shape) == 1:  # a head with one output
+            tensor = Tensor(name, (1, *tensor.shape), tensor.type, tensor.data)
+        if len(shape) != len(tensor.shape) or any(
+            size not in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
+        ):
+            raise RequestError(
+                f"Tensor {name} has shape {tensor.shape}, but the model's settings need {shape}."
+            )
+        return tensor
+
+    def floats(self, name: str, *shape: int | None) -> np.ndarray:
+        tensor = self.tensor(name, *shape)
+        values = tensor.floats().reshape(tensor.shape)
+        if not np.isfinite(values).all():
+            raise not_finite(name)
+        return values
+
+    def bias(self, name: str, *shape: int) -> np.ndarray:
+        if f"{name}.bias" in self.file.tensors:
+            return self.floats(f"{name}.bias", *shape)
+        return np.zeros(shape, np.float32)
+
+    def table(self, name: str, rows: int | None = None) -> Tensor:
+        return self.tensor(f"{name}.weight", rows, self.width)
+
+    def layer_norm(self, name: str) -> Norm:
+        return self._norm(name, self.setting("attention.layer_norm_epsilon", float), centre=True)
+
+    def rms_norm(self, name: str) -> Norm:
+        epsilon = self.setting("attention.layer_norm_rms_epsilon", float)
+        return self._norm(name, epsilon, centre=False)
+
+    def _norm(self, name: str, epsilon: float, centre: bool) -> Norm:
+        affine = np.zeros((2, padded(self.width)), np.float32)
+        affine[:, : self.width] = (
+            self.floats(f"{name}.weight", self.width),
+            self.bias(name, self.width),
+        )
+        return Norm(affine, self.width, float(epsilon), centre)
+
+    def linear(
+        self,
+        names: str | Sequence[str],
+        inputs: int,
+        outputs: int | None = None,
+        *,
+        rows: np.ndarray | None = None,
+        columns: np.ndarray | None = None,
+        expert: tuple[int, int] | None = None,
+        gated: bool = False,
+        logits: bool = False,
+        exact: bool = False,
+    ) -> Matrix:
+        """The named layers, stacked. `expert` is an index, and the count of experts.
+
+        A gated stack holds all of its gates, then all of its values.
+        """
+        names = [names] if isinstance(names, str) else names
+        stack = expert[1:] if expert else ()
+        tensors = [self.tensor(f"{name}.weight", *stack, None, inputs) for name in names]
+        biases = [self.bias(name, *t.shape[:-1]) for name, t in zip(names, tensors, strict=True)]
+        if expert:
+            tensors, biases = [t.part(expert[0]) for t in tensors], [b[expert[0]] for b in biases]
+        bias = np.concatenate(biases)
+        uneven = gated and (len(bias) % 2 or tensors[0].shape != tensors[-1].shape)
+        if outputs not in (None, len(bias)) or inputs > MAX_WIDTH or uneven:
+            raise RequestError(f"The shape of {tensors[0].name} does not fit the model's settings.")
+        width = len(bias) // 2 if gated else len(bias)
+        if gated:
+            halves = [pad_indices(np.arange(width) + start) for start in (0, width)]
+            rows = np.hstack([half.reshape(-1, WIDTH_UNIT // 2) for half in halves]).ravel()
+        rows = pad_indices(np.arange(width) if rows is None else rows)
+        label = ("output" if logits else names[0]) + (f".{expert[0]}" if expert else "")
+        columns = None if columns is None else pad_indices(columns)
+        bias = np.append(bias, np.float32(0))[rows]
+        self.matrices.append(
+            Matrix(label, tuple(tensors), rows, columns, bias, width, gated, logits, exact)
+        )
+        return self.matrices[-1]
+
+    def refuse_unread(self) -> None:
+        prefix = f"{self.architecture}."
+        unread = [f"the tensor {name}" for name in self.file.tensors if name not in self._read]
+        unread += [
+            f"the setting {key}"
+            for key, value in self.file.metadata.items()
+            if key.startswith(prefix)
+            and key not in self._read
+            and not _HARMLESS.fullmatch(key.removeprefix(prefix))
+            and not (isinstance(value, int | float | str) and value in (0, "none"))
+        ]
+        if unread:
+            raise RequestError(
+                f"The model has {unread[0]}, which would change its results and is not "
+                f"implemented for {self.architecture}."
+            )
+
+
+def pad_indices(indices: np.ndarray) -> np.ndarray:
+    return np.concatenate([indices, np.full(-len(indices) % WIDTH_UNIT, -1)])
+
+
+def not_finite(name: str) -> RequestError:
+    return RequestError(
+        f"Tensor {name} holds NaN or infinity; convert or download the model again."
+    )

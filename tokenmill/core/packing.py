@@ -1,0 +1,171 @@
+"""Turn a model's matrices into the panels that the product kernel reads.
+
+Packed weights live in one mapped cache file for each number format, which all workers on a node
+share. A model too large for that stays in its GGUF and is packed a slice at a time for every
+batch, by the same code and so to the same bits.
+"""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core import cache
+from tokenmill.core.gguf_file import Tensor
+from tokenmill.core.kernels import dequantize, rounding, target
+from tokenmill.core.kernels.target import BLOCK
+from tokenmill.core.models.parts import Matrix, padded
+from tokenmill.core.models.weights import not_finite
+from tokenmill.core.scratch import Scratch, aligned_zeros
+
+Format = type[np.float32] | type[np.int16] | type[np.uint8]
+_SLICE_WEIGHTS = 1 << 16  # packed at a time: the floats and codes fit the level 2 cache
+_SAMPLE_ROWS = 1024
+_NO_CHANNELS = np.zeros((2, 0), np.float32)
+
+
+class Conditioning(NamedTuple):
+    """For int8: inputs become (x - mean) * gain, and the weights and bias make up for it."""
+
+    mean: np.ndarray
+    gain: np.ndarray
+
+
+class Panels(NamedTuple):
+    """Packed outputs of a matrix, from output `first`."""
+
+    first: int
+    words: np.ndarray  # int32 [block, word]
+    terms: np.ndarray  # float32 [block, (step, offset, bias), 64]
+
+
+def read_rows(tensor: Tensor, sources: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    """out[places] = those rows of the tensor as floats, padded with zeros."""
+    width = tensor.shape[-1]
+    if tensor.type in dequantize.TYPES and width % dequantize.UNIT == 0:
+        dequantize.unpack_rows(tensor.data, int(tensor.type), width, sources, places, out)
+    else:
+        out[places, :width] = tensor.floats(sources)
+    if width < out.shape[1]:
+        out[places, width:] = 0
+
+
+def read_weights(matrix: Matrix, rows: np.ndarray, scratch: Scratch) -> np.ndarray:
+    """The given entries of `matrix.rows`, as floats [outputs, inputs]."""
+    out = scratch.get(
+        "weights", len(rows), padded(matrix.tensors[0].shape[-1] + (matrix.columns is not None))
+    )
+    out[rows < 0] = 0
+    start = 0
+    for tensor in matrix.tensors:
+        places = ((rows >= start) & (rows < start + len(tensor.data))).nonzero()[0]
+        if len(places):
+            read_rows(tensor, rows[places] - start, places, out)
+        start += len(tensor.data)
+    return out if matrix.columns is None else np.ascontiguousarray(out[:, matrix.columns])
+
+
+def sample_weights(matrix: Matrix) -> np.ndarray:
+    """Rows from all over the matrix, as float64."""
+    rows = matrix.rows[matrix.rows >= 0]
+    return read_weights(matrix, rows[:: -(-len(rows) // _SAMPLE_ROWS)], Scratch()).astype(
+        np.float64
+    )
+
+
+class PackedMatrix:
+    def __init__(self, matrix: Matrix, format: Format, conditioning: Conditioning | None) -> None:
+        self.matrix, self.format, self.inputs = matrix, format, matrix.inputs
+        self.blocks = len(matrix.rows) // BLOCK
+        self.words = BLOCK * self.inputs * np.dtype(format).itemsize // 4  # in one block
+        self.resident: Panels | None = None
+        self.input_channels = self._weight_channels = _NO_CHANNELS
+        self._mean_input = np.zeros(self.inputs, np.float32)
+        self._mean_row: np.ndarray | None = None
+        if conditioning:
+            self._mean_input, gain = conditioning
+            # The unnormalised rotation of both sides multiplies a product by 64.
+            self.input_channels = np.array([gain, -self._mean_input * gain], np.float32)
+            self._weight_channels = np.array([1 / (gain * BLOCK), 0 * gain], np.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.blocks * (self.words + 3 * BLOCK)
+
+    def panels(self, start: int, stop: int, scratch: Scratch) -> Iterator[Panels]:
+        """The blocks of outputs from `start` up to `stop`, in one or more slices."""
+        if self.resident:
+            yield Panels(
+                start * BLOCK, self.resident.words[start:stop], self.resident.terms[start:stop]
+            )
+            return
+        count = max(1, _SLICE_WEIGHTS // (BLOCK * self.inputs))
+        for block in range(start, stop, count):
+            yield self._pack(block * BLOCK, min(block + count, stop) * BLOCK, scratch)
+
+    def _pack(self, first: int, last: int, scratch: Scratch) -> Panels:
+        matrix, count = self.matrix, last - first
+        weights = read_weights(matrix, matrix.rows[first:last], scratch)
+        terms = np.zeros((3, count), np.float32)
+        terms[rounding.BIAS] = matrix.bias[first:last]
+        if matrix.logits or self.format is np.uint8:
+            if self._mean_row is None:
+                # The softmax ignores what all rows share, and rounding does better without it.
+                shared = sample_weights(matrix).mean(axis=0) if matrix.logits else 0
+                self._mean_row = np.full(self.inputs, shared, np.float32)
+            rounding.centre_rows(weights, self._mean_row, self._mean_input, terms)
+        codes = scratch.get("weight codes", count, self.inputs, self.format)
+        rounding.round_rows(weights, self._weight_channels, codes, terms)
+        if not np.isfinite(weights if self.format is np.float32 else terms[rounding.STEP]).all():
+            raise not_finite(" or ".join(tensor.name for tensor in matrix.tensors))
+        words = scratch.get("panels", count // BLOCK, self.words, np.int32)
+        rounding.arrange_panels(codes, terms, words)
+        return Panels(first, words, terms.reshape(3, -1, BLOCK).swapaxes(0, 1).copy())
+
+    def lay_out(self, memory: np.ndarray) -> Panels:
+        words, terms = np.split(memory, [4 * self.blocks * self.words])
+        return Panels(
+            0,
+            words.view(np.int32).reshape(self.blocks, -1),
+            terms.view(np.float32).reshape(-1, 3, BLOCK),
+        )
+
+    def packed_bytes(self, scratch: Scratch) -> Iterator[np.ndarray]:
+        """The contents of `lay_out`'s memory, piece by piece."""
+        terms = []
+        for panels in self.panels(0, self.blocks, scratch):
+            terms.append(panels.terms)
+            yield panels.words
+        yield np.concatenate(terms)
+
+    def pack_in_memory(self) -> None:
+        memory = aligned_zeros(self.nbytes)
+        memory[:] = np.frombuffer(
+            b"".join(p.tobytes() for p in self.packed_bytes(Scratch())), np.uint8
+        )
+        self.resident = self.lay_out(memory)
+
+
+def pack_in_cache(matrices: Sequence[PackedMatrix], identity: object, label: str) -> None:
+    """Make matrices of one format resident, in a shared mapping."""
+
+    def write(path: Path) -> None:
+        scratch = Scratch()
+        with path.open("wb") as file:
+            for matrix in matrices:
+                file.writelines(piece.data for piece in matrix.packed_bytes(scratch))
+
+    format = np.dtype(matrices[0].format)
+    layout = (format.name, target.LINEAR_TILES[format.itemsize], target.SPARE_ADDERS, target.NAME)
+    key = (identity, layout, [packed.matrix.name for packed in matrices])
+    try:
+        with cache.fetch("weights", key, f"{label}, {8 * format.itemsize} bits", write).open(
+            "rb"
+        ) as file:
+            memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+    except OSError:  # no room on the disk: they are packed for each batch instead
+        return
+    for matrix in matrices:
+        matrix.resident, memory = matrix.lay_out(memory[: matrix.nbytes]), memory[matrix.nbytes :]

@@ -1,0 +1,48 @@
+"""From token sequences to one vector each, or one for each token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenmill.core.batch import Batch, Tokens
+from tokenmill.core.cpu import CpuOps
+from tokenmill.core.engine import Engine
+from tokenmill.core.models.transformer import Dense, Transformer
+
+
+def pooled_positions(ids: np.ndarray, pooling: str, skipped: int = 0) -> Tokens:
+    """`skipped` leading tokens, a prompt's, stay out of the pool."""
+    first = len(ids) - 1 if pooling == "last" else min(skipped, len(ids) - 1)
+    return Tokens(ids, first, first + 1 if pooling in ("cls", "last") else len(ids))
+
+
+def pool(
+    engine: Engine,
+    model: Transformer,
+    sequences: Sequence[Tokens],
+    pooling: str,
+    head: Sequence[Dense],
+) -> np.ndarray:
+    """[sequence, width] after the layers of `head`; [token, width] if `pooling` is none."""
+    width = head[-1].matrix.width if head else model.width
+
+    def work(ops: CpuOps, batch: Batch, _: slice) -> np.ndarray:
+        x = model.forward(ops, batch)
+        if pooling in ("mean", "max"):
+            x = ops.pool(x, batch, largest=pooling == "max")
+        for layer in head:
+            x = layer(ops, x)
+        return x[:, :width].copy()
+
+    return np.concatenate([np.zeros((0, width), np.float32), *engine.map(sequences, work)])
+
+
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
+    return np.asarray(vectors / np.maximum(lengths, 1e-12).astype(vectors.dtype))
+
+
+def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(
+        (unit_length(a.astype(np.float64)) * unit_length(b.astype(np.float64))).sum(axis=1)
+    )

@@ -1,0 +1,87 @@
+"""Score pairs of a query and a document with a cross-encoder, or a decoder that says yes or no."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.core.batch import Tokens
+from tokenmill.core.engine import Engine
+from tokenmill.core.pooling import pool, pooled_positions
+from tokenmill.core.settings import RankSettings
+from tokenmill.core.text.tokenizer import Tokenizer
+from tokenmill.errors import NOT_FINITE, NULL, RowError
+
+
+class Ranked(NamedTuple):
+    score: float
+    n_tokens: int
+    truncated: bool
+
+
+def frame_pairs(
+    tokenizer: Tokenizer, settings: RankSettings, queries: Sequence[Any], documents: Sequence[Any]
+) -> list[tuple[Tokens, bool] | RowError]:
+    """Each pair as the model's input, and whether it was cut."""
+    limit, splitter, special = settings.max_tokens, tokenizer.splitter, tokenizer.special
+    results: dict[int, tuple[Tokens, bool] | RowError] = {}
+    texts = {}
+    for index, pair in enumerate(zip(queries, documents, strict=True)):
+        try:
+            for value in pair:
+                if isinstance(value, RowError):
+                    raise value
+                if not isinstance(value, str):
+                    raise RowError(NULL if value is None else "a query or document is not text")
+            texts[index] = [tokenizer.marked(text) for text in pair]
+        except RowError as error:
+            results[index] = error
+
+    if settings.template:  # the end of the template is never cut
+        before, _, after = splitter.mark_controls(settings.template).partition("{document}")
+        ending = splitter.split([after])[0]
+        filled = [before.replace("{query}", query) + document for query, document in texts.values()]
+        for index, (ids, _) in zip(texts, splitter.split_heads(filled, limit), strict=True):
+            framed = special.frame_once(ids)._replace(end=ending)
+            results[index] = (
+                pooled_positions(framed.ids(limit), "last"),
+                len(framed.body) > framed.room(limit),
+            )
+    else:
+        heads = splitter.split_heads([text for pair in texts.values() for text in pair], limit)
+        for index, first, second in zip(texts, heads[::2], heads[1::2], strict=True):
+            pair_tokens, cut = special.frame_pair(
+                first[0][: limit + (first[1] > second[1])], second[0][:limit], limit
+            )
+            results[index] = (
+                pooled_positions(pair_tokens.ids, settings.pooling)._replace(
+                    second_segment=pair_tokens.second_segment
+                ),
+                cut,
+            )
+    ordered = [results[index] for index in range(len(documents))]
+    return [
+        r if isinstance(r, RowError) else tokenizer.out_of_range(r[0].ids) or r for r in ordered
+    ]
+
+
+def rank(
+    engine: Engine,
+    tokenizer: Tokenizer,
+    settings: RankSettings,
+    queries: Sequence[Any],
+    documents: Sequence[Any],
+) -> list[Ranked | RowError]:
+    pairs, model = frame_pairs(tokenizer, settings, queries, documents), engine.transformers[0]
+    good = [pair[0] for pair in pairs if not isinstance(pair, RowError)]
+    logits = pool(engine, model, good, settings.pooling, model.classifier)
+    scores = iter((logits[:, 0] - logits[:, 1] if logits.shape[1] == 2 else logits[:, 0]).tolist())
+    results: list[Ranked | RowError] = []
+    for pair in pairs:
+        if isinstance(pair, RowError):
+            results.append(pair)
+        elif np.isfinite(score := next(scores)):
+            results.append(Ranked(score, len(pair[0].ids), pair[1]))
+        else:
+            results.append(RowError(NOT_FINITE))
+    return results

@@ -1,0 +1,74 @@
+"""Render a chat template, one JSON request a line. Run as a script, in a process of its own.
+
+A template is untrusted code. Jinja's sandbox keeps it from Python, and this process's limits
+bound its time and memory.
+"""
+
+import datetime
+import json
+import resource
+import signal
+import sys
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+CPU_SECONDS = 5
+MEMORY_BYTES = 2 << 30
+ADDED_CHARACTERS = 1 << 20  # beyond four times the messages' own
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks an assistant's words in some templates, and prints nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when its input does
+    with suppress(ValueError):  # a lower limit is in force
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    # A fixed date, so that a row's result does not depend on the day that it runs.
+    environment.globals |= {
+        "raise_exception": _refuse,
+        "strftime_now": datetime.date(2025, 1, 1).strftime,
+    }
+    del environment.globals["lipsum"], environment.filters["random"]
+    source, template = json.loads(sys.stdin.readline()), None
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # the signal ends the process
+        try:
+            template = template or environment.from_string(source)
+            reply = {"text": template.render(json.loads(line))}
+            if len(reply["text"]) > 4 * len(line) + ADDED_CHARACTERS:
+                reply = {"error": "its output is too long", "bounded": ""}
+        except MemoryError:
+            reply = {"error": "it needs too much memory", "bounded": ""}
+        except Exception as error:
+            reply = {"error": str(error)[:300]}
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""The errors that tokenmill raises. Each message is one sentence: the cause, then the mend."""
+
+NULL = "the value is null"  # the one row error that --max-errors does not count
+NOT_FINITE = "the model's result is not finite"
+
+
+class TokenmillError(Exception):
+    """Base class of the errors that are reported without a traceback."""
+
+    exit_status = 1
+
+
+class RequestError(TokenmillError, ValueError):
+    """The request is wrong: an option, an input or the model file."""
+
+    exit_status = 2
+
+
+class JobError(TokenmillError, RuntimeError):
+    """A job started and could not finish. What it committed stays, and it can be resumed."""
+
+
+class RowError(ValueError):
+    """One row cannot be computed. It gets an `_error`, and the job goes on."""
