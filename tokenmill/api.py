@@ -1,0 +1,144 @@
+"""Batch jobs from Python. Keyword options are the command line's, with underscores."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import RequestError
+from tokenmill.options import check_options
+from tokenmill.progress import Progress, on_stderr
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tokenmill.model import Model
+
+PathLike = str | os.PathLike[str]
+
+
+class Summary(dict[str, Any]):
+    """What `--json` prints. Its keys are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"This summary has no {name}; it has {', '.join(self)}.") from None
+
+    @cached_property
+    def table(self) -> "pa.Table":
+        """All results, in memory."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if not (store := self.__dict__.get("store")) or store.output.name.lower().endswith(
+            (".npy", ".jsonl")
+        ):
+            raise RequestError("Only a job that ran, with a Parquet output or none, has a table.")
+        if store.single_file:
+            return pq.read_table(store.output.open())
+        return pa.concat_tables(
+            pq.read_table(store.part(index).open()).replace_schema_metadata()
+            for index in store.part_numbers()
+        )
+
+    def __str__(self) -> str:
+        from tokenmill.printing import summary_lines
+
+        return "\n".join(summary_lines(self))
+
+
+def _run(
+    task: str,
+    data: Any,
+    models: Sequence[PathLike],
+    output: PathLike | None,
+    progress: bool,
+    options: dict[str, Any],
+) -> Summary:
+    from tokenmill.io.location import Location
+    from tokenmill.io.store import Store
+    from tokenmill.scheduler.run import run_job
+
+    checked = check_options(task, options)
+    figures, table = run_job(
+        task,
+        data,
+        models,
+        output,
+        checked,
+        on_stderr() if progress else Progress(),
+        want_table=True,
+    )
+    summary = Summary(figures)
+    if table is not None:
+        summary.table = table
+    elif output is not None and not checked.dry_run:
+        summary.__dict__["store"] = Store(Location.parse(output))
+    return summary
+
+
+def embed(
+    data: Any,
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Summary:
+    """Embed `data`: paths, a list, or an Arrow, pandas, Polars or `datasets` object.
+
+    Without an `output`, the results are in the summary's `table`.
+    """
+    return _run("embed", data, [model], output, progress, options)
+
+
+def perplexity(
+    data: Any,
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Summary:
+    """Score `data`, which is as for `embed`, with a language model."""
+    return _run("perplexity", data, [model], output, progress, options)
+
+
+def rerank(
+    data: Any,
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Summary:
+    """Score each row's `column` against its `query_column`."""
+    return _run("rerank", data, [model], output, progress, options)
+
+
+def compare(
+    data: Any,
+    models: Sequence[PathLike],
+    output: PathLike | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Summary:
+    """Compare the other `models` with the first."""
+    return _run(
+        "compare",
+        data,
+        [models] if isinstance(models, str | os.PathLike) else models,
+        output,
+        progress,
+        options,
+    )
+
+
+def load(model: PathLike, **options: Any) -> "Model":
+    """A model in this process. `model` may also be an earlier job's output, for its settings."""
+    from tokenmill.model import Model
+
+    return Model(model, **options)

@@ -1,0 +1,207 @@
+"""Survey each input once, so that any range of its rows can then be read on its own.
+
+A small file is read whole, and Parquet by row group. Anything else is staged: copied in pieces
+to Arrow files, which are deleted when the job ends.
+"""
+
+import base64
+import hashlib
+import heapq
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.errors import JobError
+from tokenmill.io.columns import check_columns, estimate_tokens, unify
+from tokenmill.io.inputs import InputFile, kind_of
+from tokenmill.io.location import Location
+from tokenmill.io.readers import read_pieces, reading_errors, row_group_bytes, tidied
+from tokenmill.io.reading import Reading
+
+_SMALL_FILE, _LARGEST_ROW_GROUP = 1 << 18, 16 << 20
+_LONG_ROWS_NOTED = 64  # in one file; with more than that, whole rows spread well enough
+
+
+class Sizing(NamedTuple):
+    most_tokens: int  # that a row costs, if it is truncated
+    long_tokens: int  # a row with more can be shared between workers
+
+
+@dataclass
+class Source:
+    """What a survey found in one input."""
+
+    name: str
+    size: int
+    modified: int
+    sha256: str
+    storage: str  # whole, row groups, or staged
+    stage: str = ""  # the name of its staged pieces
+    schema: str = ""
+    pieces: list[list[int]] = field(default_factory=list)  # [rows, estimated tokens, bytes]
+    long_rows: list[list[int]] = field(default_factory=list)  # [estimated tokens, row]
+
+    @property
+    def rows(self) -> int:
+        return sum(piece[0] for piece in self.pieces)
+
+
+class Slice(NamedTuple):
+    """The rows from `start` up to `stop` of a file, all in one piece, which begins at `origin`."""
+
+    file: InputFile
+    storage: str
+    stage: str
+    piece: int
+    origin: int
+    start: int
+    stop: int
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def decode_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def content_hash(file: InputFile, reading: Reading) -> str:
+    total = hashlib.sha256()
+    with reading_errors(file):
+        if file.location is None:
+            for table, _ in read_pieces(file, reading):
+                total.update(repr(table.to_pydict()).encode())
+        else:
+            with file.location.open() as raw:
+                while block := raw.read_buffer(1 << 20):
+                    total.update(block)
+    return total.hexdigest()
+
+
+class Corpus:
+    def __init__(self, reading: Reading, staging: Location) -> None:
+        self.reading, self.staging = reading, staging
+        self._last: tuple[object, pa.Table] | None = None
+
+    def survey(self, file: InputFile, sizing: Sizing, limit: int | None = None) -> Source:
+        # A trial on the first rows of a huge file should not wait for the hash of all of it.
+        trial = limit is not None and file.location and file.size > _LARGEST_ROW_GROUP
+        sha256 = f"{file.size}-{file.modified}" if trial else content_hash(file, self.reading)
+        stage = digest([file.name, sha256, asdict(self.reading), sizing, limit])
+        source = Source(
+            file.name, file.size, file.modified, sha256, self._storage(file, limit), stage
+        )
+        if source.storage == "row groups":
+            tables: Iterable[pa.Table] = self._row_groups(file)
+        else:
+            tables = _first_rows((table for table, _ in read_pieces(file, self.reading)), limit)
+        source = self.stage(source, tables, sizing, file)
+        source.size, source.modified = file.size, file.modified
+        return source
+
+    def stage(
+        self,
+        source: Source,
+        tables: Iterable[pa.Table],
+        sizing: Sizing,
+        file: InputFile | None = None,
+    ) -> Source:
+        """Measure the pieces and, if `source` is staged, write those that are not there yet."""
+        staged, record = source.storage == "staged", self.staging / f"{source.stage}.json"
+        if staged and record.exists():
+            return Source(**json.loads(record.read()))
+        schema, rows = pa.schema([]), 0
+        for index, table in enumerate(tables):
+            if staged and not (piece := self._piece(source.stage, index)).exists():
+                options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+                with (
+                    piece.committing() as out,
+                    pa.ipc.new_stream(out, table.schema, options=options) as writer,
+                ):
+                    writer.write_table(table.combine_chunks())
+            tokens = estimate_tokens(table, self.reading)
+            long = [
+                [int(tokens[row]), rows + int(row)]
+                for row in (tokens > sizing.long_tokens).nonzero()[0]
+            ]
+            source.long_rows = heapq.nlargest(_LONG_ROWS_NOTED, source.long_rows + long)
+            source.pieces.append(
+                [len(table), int(tokens.clip(max=sizing.most_tokens).sum()), table.nbytes]
+            )
+            if file and self.reading.column in table.column_names:
+                check_columns(
+                    file,
+                    table.schema,
+                    Reading(self.reading.column, input_type=self.reading.input_type),
+                )
+            schema, rows = unify([schema, table.schema]), rows + len(table)
+        if file and rows:
+            check_columns(file, schema, self.reading)
+        source.schema = encode_schema(schema)
+        if staged:
+            record.write(json.dumps(asdict(source)).encode())
+        return source
+
+    def is_readable(self, source: Source) -> bool:
+        return source.storage != "staged" or (self.staging / f"{source.stage}.json").exists()
+
+    def read(self, part: Slice) -> pa.Table:
+        key = (part.stage, part.piece)
+        if self._last is None or self._last[0] != key:  # neighbouring shards often share a piece
+            self._last = key, self._read_piece(part)
+        return self._last[1].slice(part.start - part.origin, part.stop - part.start)
+
+    def _read_piece(self, part: Slice) -> pa.Table:
+        if part.storage == "staged":
+            with self._piece(part.stage, part.piece).open() as raw:
+                return pa.ipc.open_stream(raw).read_all()
+        assert part.file.location
+        info = part.file.location.info()
+        if (info.size, info.mtime_ns or 0) != (part.file.size, part.file.modified):
+            raise JobError(f"The input {part.file.name} changed, or went, while the job ran.")
+        if part.storage == "row groups":
+            return next(self._row_groups(part.file, part.piece))
+        return [table for table, _ in read_pieces(part.file, self.reading)][part.piece]
+
+    def _piece(self, stage: str, index: int) -> Location:
+        return self.staging / f"{stage}-{index}.arrows"
+
+    def _storage(self, file: InputFile, limit: int | None) -> str:
+        if file.location is None or limit is not None:
+            return "staged"
+        format, compression = kind_of(file.name)
+        if format != "parquet":
+            return "whole" if file.size <= _SMALL_FILE and not compression else "staged"
+        with reading_errors(file), file.location.open() as raw:
+            metadata = pq.read_metadata(raw)
+        sizes = row_group_bytes(metadata)
+        # Many groups of a few rows would make the plan, and each read of the footer, large.
+        usable = (
+            sizes
+            and max(sizes) <= _LARGEST_ROW_GROUP
+            and (len(sizes) < 256 or sum(sizes) > len(sizes) * _SMALL_FILE)
+        )
+        return "row groups" if usable else "staged"
+
+    def _row_groups(self, file: InputFile, first: int = 0) -> Iterator[pa.Table]:
+        assert file.location
+        with reading_errors(file), file.location.open() as raw:
+            parquet = pq.ParquetFile(raw)
+            for index in range(first, parquet.num_row_groups):
+                yield tidied(parquet.read_row_group(index, use_threads=False), self.reading)
+
+
+def _first_rows(tables: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:
+    for table in tables:
+        yield table if limit is None else table.slice(0, limit)
+        if limit is not None and (limit := limit - len(table)) <= 0:
+            return

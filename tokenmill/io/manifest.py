@@ -1,0 +1,58 @@
+"""The record of a job that its output folder keeps: its settings, and its frozen plan."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.io.corpus import Source, digest
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Manifest:
+    fingerprint: dict[str, Any]  # all that decides a row's result, by name
+    models: list[dict[str, Any]]  # label, path, sha256 and arithmetic of each
+    kept: str = ""  # the schema of the input columns that are copied
+    inputs: list[Source] = field(default_factory=list)
+    windows: Source | None = None  # if the inputs are joined, the rows that shards cover instead
+    shard_ends: list[int] = field(default_factory=list)  # counting rows across all sources
+    share_tokens: int = 0  # a longer row is scored in shares of this size
+    sample_every: int = 1  # rows between those kept for comparing neighbours
+    format: int = FORMAT_VERSION
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.windows] if self.windows else self.inputs
+
+    @property
+    def rows(self) -> int:
+        return self.shard_ends[-1] if self.shard_ends else 0
+
+    def identity(self) -> str:
+        """Of the computation. It stays the same when inputs are added."""
+        arithmetic = [
+            (m["arithmetic"]["precision"], m["arithmetic"]["kept_high"]) for m in self.models
+        ]
+        return digest([self.fingerprint, arithmetic, self.kept, self.sample_every])
+
+    def to_json(self) -> bytes:
+        return json.dumps(self.__dict__, default=asdict).encode()
+
+    @staticmethod
+    def from_json(data: bytes, name: str) -> "Manifest":
+        try:
+            values = json.loads(data)
+            if (version := values["format"]) != FORMAT_VERSION:
+                raise RequestError(
+                    f"{name} has format {version}, from a later tokenmill; upgrade to open it."
+                )
+            values["inputs"] = [Source(**source) for source in values["inputs"]]
+            return Manifest(
+                **values | {"windows": values["windows"] and Source(**values["windows"])}
+            )
+        except RequestError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise RequestError(f"{name} is damaged; pass --overwrite to start again.") from None

@@ -1,0 +1,295 @@
+"""Settle a task's settings from the options and the model, and stop what would be quietly wrong."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tokenizers
+
+from tokenmill.core.gguf_file import Strings
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.settings import (
+    JOINED_PROTOCOLS,
+    EmbedSettings,
+    RankSettings,
+    ScoreSettings,
+    TaskSettings,
+)
+from tokenmill.core.text.special import Special, special_from_gguf, special_from_pipeline
+from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
+from tokenmill.errors import RequestError, RowError
+from tokenmill.options import Options, flag
+
+T = TypeVar("T")
+_POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_PIPELINE, _FILE, _DEFAULT = "the model's pipeline", "the model's file", "the default"
+_LONGEST_DOCUMENT_CONTEXT, _LLAMA_CPP_CONTEXT = 2048, 512
+
+
+class Resolver:
+    """`origins` says where each setting that has been resolved came from."""
+
+    def __init__(self, model: ModelFile, options: Options, given_ids: bool = False) -> None:
+        self.model, self.options, self.file = model, options, model.file
+        self.given_ids = given_ids or callable(options.tokenizer) or options.input_type == "ids"
+        self.origins: dict[str, str] = {}
+        # Our converter copies the original's behaviour, so whatever it says is certain.
+        self._faithful = bool(self.file.get("tokenmill.converted", bool))
+        if options.device == "cuda":
+            raise RequestError("This version has no GPU back end; leave out --device cuda.")
+
+    def _pick(self, name: str, *candidates: tuple[T | None, str]) -> T:
+        for value, origin in ((getattr(self.options, name), flag(name)), *candidates):
+            if value is not None:
+                self.origins[name] = origin
+                return value
+        return None  # type: ignore[return-value]
+
+    def _stored(self, name: str, kind: type) -> tuple[Any, str]:
+        return self.file.get(f"tokenmill.{name}", kind), _PIPELINE
+
+    def task(self, kind: str) -> tuple[TextSettings, TaskSettings]:
+        text = self.text()
+        if kind == "perplexity":
+            scoring = self.scoring(text.special)
+            parse = text.parse_special or scoring.protocol in ("hf", "lm-eval")
+            return replace(
+                text, special=replace(text.special, add_eos=False), parse_special=parse
+            ), scoring
+        return text, self.embedding(text) if kind == "embed" else self.ranking(text)
+
+    def text(self) -> TextSettings:
+        special, replacement, origin = special_from_gguf(self.file), self.options.tokenizer, _FILE
+        if isinstance(path := replacement, str):
+            try:
+                replacement = Path(path).expanduser().read_text("utf-8-sig")
+                pipeline = tokenizers.Tokenizer.from_str(replacement)
+            except Exception as error:  # the library raises nothing narrower
+                raise RequestError(f"Cannot read the tokenizer {path}: {error}.") from None
+            own = special_from_pipeline(pipeline, special.bos, special.eos)
+            if own.add_bos or own.add_eos:
+                special, origin = own, "--tokenizer"
+        special = replace(
+            special,
+            add_bos=self._pick("add_bos", (special.add_bos, origin)),
+            add_eos=self._pick("add_eos", (special.add_eos, origin)),
+        )
+        for token, added in ((special.bos, special.add_bos), (special.eos, special.add_eos)):
+            if added and (token or 0) >= self.model.vocabulary_size:
+                raise RequestError(
+                    f"The start or end token, {token}, is outside the model's vocabulary."
+                )
+        return TextSettings(
+            special, bool(self.options.parse_special), self.options.input_type == "ids", replacement
+        )
+
+    def stored_pooling(self) -> str | None:
+        stored = self.file.get(f"{self.model.transformer.architecture}.pooling_type", int)
+        return self._stored("pooling", str)[0] or _POOLING_TYPES.get(stored)
+
+    def _within_context(self, name: str, value: int) -> int:
+        if value > (most := self.model.transformer.context_length) or value < 1:
+            raise RequestError(
+                f"{flag(name)} {value:,} is past the model's limit of {most:,} tokens."
+            )
+        return value
+
+    def _max_tokens(self) -> int:
+        context = (self.model.transformer.context_length, "the model's context length")
+        return self._within_context(
+            "max_tokens", self._pick("max_tokens", self._stored("max_tokens", int), context)
+        )
+
+    def prompts(self) -> dict[str, str]:
+        try:
+            return {
+                name: text or ""
+                for name, text in json.loads(self._stored("prompts", str)[0] or "{}").items()
+            }
+        except (ValueError, AttributeError):
+            raise RequestError(
+                "The model's stored prompts are damaged; convert it again."
+            ) from None
+
+    def _prompt(self) -> str:
+        options = self.options
+        if options.prompt is not None and options.prompt_name:
+            raise RequestError("Give --prompt or --prompt-name, not both.")
+        name = self._pick("prompt_name", self._stored("default_prompt_name", str))
+        if name and options.prompt is None and name not in self.prompts():
+            stored = ", ".join(self.prompts()) or "none"
+            raise RequestError(
+                f"The model stores no prompt named {name} (it has {stored}); give the text with --prompt."
+            )
+        if (options.prompt or options.prompt_name) and options.input_type in ("ids", "chat"):
+            raise RequestError(
+                f"A prompt cannot be added to {options.input_type} input; put it in the rows."
+            )
+        named = self.prompts().get(name) if options.input_type not in ("ids", "chat") else None
+        return str(self._pick("prompt", (named, f"the model's {name} prompt"), ("", _DEFAULT)))
+
+    def embedding(self, text: TextSettings) -> EmbedSettings:
+        model, options = self.model.transformer, self.options
+        pooling = self._pick(
+            "pooling", (self.stored_pooling(), _PIPELINE if self._faithful else _FILE)
+        )
+        if pooling == "rank" or (pooling is None and model.classifier):
+            raise RequestError(
+                f"{self.model.label} is a reranker; use tokenmill rerank, or choose --pooling."
+            )
+        if pooling not in ("cls", "mean", "last", "max", "none"):
+            problem = (
+                f"uses {pooling} pooling, which is not implemented"
+                if pooling
+                else "names no pooling"
+            )
+            raise RequestError(
+                f"{self.model.label} {problem}; choose --pooling cls, mean, last, max or none."
+            )
+        declared = sum(
+            f"{model.architecture}.dense_{n}_feat_in" in self.file.metadata for n in (2, 3)
+        )
+        if len(model.dense) < max(
+            declared, 2 * (model.architecture == "gemma-embedding" and not self._faithful)
+        ):
+            raise RequestError(
+                f"{self.model.label} lacks its dense layers; give its hub id or folder, or convert "
+                "it with --sentence-transformers-dense-modules."
+            )
+        self._check_edges(pooling, text.special)
+        width = model.vector_width
+        settings = EmbedSettings(
+            pooling=pooling,
+            normalize=self._pick("normalize", self._stored("normalize", bool), (True, _DEFAULT)),
+            max_tokens=self._max_tokens(),
+            long=options.long or "truncate",
+            overlap=options.overlap or 0,
+            prompt=self._prompt(),
+            pool_prompt=self._stored("pool_prompt", bool)[0] is not False,
+            dimensions=self._pick("dimensions", self._stored("dimensions", int), (width, _FILE)),
+            dtype=options.dtype or "float32",
+        )
+        if not 0 < settings.dimensions <= width:
+            raise RequestError(
+                f"--dimensions {settings.dimensions} is more than the model's {width}."
+            )
+        if settings.overlap and settings.long not in ("chunk", "average"):
+            raise RequestError("--overlap needs --long chunk or --long average.")
+        if pooling == "none" and settings.long == "average":
+            raise RequestError("--long average needs a pooling other than none.")
+        taken = text.special.add_bos + text.special.add_eos + settings.overlap
+        if settings.prompt and not self.given_ids:
+            prompt = Tokenizer(self.model, text).tokenize([settings.prompt])[0]
+            if isinstance(prompt, RowError):
+                raise RequestError(f"The prompt cannot be used: {prompt}.")
+            taken += len(prompt.framed.body)
+        if settings.max_tokens <= taken:
+            raise RequestError(
+                f"--max-tokens {settings.max_tokens} leaves no room for text after the special "
+                f"tokens, prompt and overlap, which take {taken}."
+            )
+        return settings
+
+    def _check_edges(self, pooling: str, special: Special) -> None:
+        if self.given_ids or (self._faithful and pooling == self.stored_pooling()):
+            return
+        if pooling == "cls" and not special.add_bos and self.options.add_bos is None:
+            raise RequestError(
+                "CLS pooling reads the start token, which this model does not add; pass --add-bos or --no-add-bos."
+            )
+        if pooling == "last" and not special.add_eos and self.options.add_eos is None:
+            raise RequestError(
+                "Last-token pooling usually reads an end token, which this model does not add; pass --add-eos or --no-add-eos."
+            )
+
+    def scoring(self, special: Special) -> ScoreSettings:
+        model, options = self.model.transformer, self.options
+        if model.output is None:
+            kind = (
+                "has no language-model head"
+                if model.causal
+                else f"is an encoder ({model.architecture})"
+            )
+            raise RequestError(
+                f"{self.model.label} {kind}, so it has no perplexity; use a language model, or tokenmill embed."
+            )
+        protocol = options.protocol or "document"
+        usual = {"document": _LONGEST_DOCUMENT_CONTEXT, "llama.cpp": _LLAMA_CPP_CONTEXT}.get(
+            protocol, model.context_length
+        )
+        origin = _DEFAULT if usual < model.context_length else "the model's context length"
+        context = self._within_context(
+            "context", self._pick("context", (min(usual, model.context_length), origin))
+        )
+        stride = self._pick("stride", (context, "the context"))
+        if stride > context:
+            raise RequestError(
+                f"--stride {stride} would skip tokens; use at most the context, {context}."
+            )
+        if stride != context and protocol in ("llama.cpp", "lm-eval"):
+            raise RequestError(
+                f"The {protocol} protocol has no --stride; use --protocol hf or document."
+            )
+        if context < (3 if protocol == "llama.cpp" else 2):
+            raise RequestError(
+                f"A context of {context} leaves the {protocol} protocol nothing to score."
+            )
+        if options.chunks and protocol not in JOINED_PROTOCOLS:
+            raise RequestError("--chunks needs --protocol llama.cpp or hf; for rows, use --limit.")
+        if protocol == "lm-eval" and special.bos is None and special.eos is None:
+            raise RequestError(
+                "The lm-eval protocol starts with BOS or EOS, and the model names neither."
+            )
+        for name in (
+            "prompt_column",
+            "chat_turns",
+            *(("group_by", "keep") if protocol in JOINED_PROTOCOLS else ()),
+        ):
+            if getattr(options, name) and protocol != "document":
+                raise RequestError(f"{flag(name)} needs --protocol document.")
+        return ScoreSettings(
+            protocol,
+            context,
+            stride,
+            options.chunks,
+            bool(options.per_token),
+            options.chat_turns or "all",
+        )
+
+    def ranking(self, text: TextSettings) -> RankSettings:
+        model, label = self.model.transformer, self.model.label
+        if not model.classifier:
+            raise RequestError(
+                f"{label} has no classifier head, so it cannot rerank; use a reranker's hub id or folder."
+            )
+        if not model.decoder and len(model.classifier) < 2:
+            raise RequestError(
+                f"{label} lacks its pooler, which llama.cpp's converter drops; give the model's hub id or folder instead."
+            )
+        stored = self.file.get(f"{model.architecture}.classifier.output_labels", Strings)
+        outputs = model.classifier[-1].matrix.width
+        if outputs != 1 and (outputs != 2 or not stored or stored.decode() != ["yes", "no"]):
+            raise RequestError(f"{label} has {outputs} outputs, and a reranker has one score.")
+        pooling = self._pick("pooling", (model.classifier_pooling or None, _FILE))
+        if pooling not in ("cls", "mean", "last"):
+            raise RequestError(
+                f"{label} does not say what its head reads; pass --pooling cls or mean."
+            )
+        template = self.file.get("tokenizer.chat_template.rerank", str)
+        if model.decoder and not template:
+            raise RequestError(f"{label} has no rerank template, so its input is unknown.")
+        if (instruction := self.options.prompt) is not None:
+            template, found = re.subn("(?<=<Instruct>: ).*", lambda _: instruction, template or "")
+            if not found:
+                raise RequestError(f"{label} takes no instruction; leave out --prompt.")
+        if not template:
+            self._check_edges(pooling, text.special)
+        limit = self._max_tokens()
+        fixed = len(
+            Tokenizer(self.model, replace(text, parse_special=True)).locate(template or "").ids
+        )
+        if limit < fixed + 6:
+            raise RequestError(f"--max-tokens {limit} leaves no room for a query and a document.")
+        return RankSettings(pooling, limit, template)

@@ -1,0 +1,156 @@
+"""A dry run: read or sample the corpus, time a little of the work, and scale up."""
+
+import io
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core import machine
+from tokenmill.core.settings import ScoreSettings
+from tokenmill.io.columns import conform, estimate_tokens, unify
+from tokenmill.io.corpus import Slice, Source, encode_schema
+from tokenmill.io.readers import read_pieces
+from tokenmill.io.reading import UNREADABLE
+from tokenmill.io.store import parquet_writer
+from tokenmill.job import Job
+from tokenmill.scheduler.request import Request
+from tokenmill.scheduler.resume import kept_schema
+from tokenmill.workers.shard import PartBuilder, Shard, ShardRows
+from tokenmill.workers.tasks import make_task
+
+_FILES, _BYTES_READ, _ROWS_FROM_PIECE = 32, 256 << 20, 512
+_SECONDS_TIMED = 2.0
+_LONGEST_SAMPLE = 1 << 14  # characters of a row that is scored whole
+
+
+def _sample(request: Request) -> tuple[pa.Table, float, float]:
+    """Shuffled rows from all over the corpus, and estimates of its rows and its tokens."""
+    files, job, limit, random = (
+        request.files,
+        request.job,
+        request.options.limit,
+        np.random.default_rng(0),
+    )
+    chosen = files if limit else files[:: -(-len(files) // _FILES)]
+    samples, weights, rows, tokens = [], [], 0.0, 0.0
+    for file in chosen:
+        found, size, share = [], 0, 1.0
+        for table, read in read_pieces(file, job.reading):
+            table = table.slice(
+                0, limit and max(0, int(limit - rows - sum(count for _, count, _ in found)))
+            )
+            costs = estimate_tokens(table, job.reading).clip(max=job.sizing.most_tokens) + 1
+            found.append(
+                (
+                    table.take(random.permutation(len(table))[:_ROWS_FROM_PIECE]),
+                    len(table),
+                    int(costs.sum()),
+                )
+            )
+            if (size := size + table.nbytes) > _BYTES_READ // len(chosen) and not limit:
+                share = read
+            if share < 1 or (limit and not len(table)):
+                break
+        for sample, count, cost in found:
+            samples.append(sample)
+            weights += [count / share / max(1, len(sample))] * len(sample)
+            rows, tokens = rows + count / share, tokens + cost / share
+    scale = (
+        1 if limit else sum(file.size for file in files) / max(1, sum(file.size for file in chosen))
+    )
+    schema = unify(sample.schema for sample in samples).append(pa.field(UNREADABLE, pa.string()))
+    table = pa.concat_tables(
+        [conform(sample, schema).select(range(len(schema))) for sample in samples or [pa.table({})]]
+    )
+    return (
+        table.take(np.argsort(random.exponential(size=len(table)) / weights)),
+        rows * scale,
+        tokens * scale,
+    )
+
+
+def _by_rows(job: Job) -> tuple[Job, float]:
+    """A joined corpus is estimated from rows scored alone. Also the work for each of their tokens."""
+    if isinstance(settings := job.settings, ScoreSettings) and settings.joined:
+        return replace(
+            job, settings=replace(settings, protocol="document", stride=settings.context)
+        ), settings.context / settings.stride
+    return job, 1.0
+
+
+def estimate(request: Request) -> dict[str, Any]:
+    sample, rows, corpus_cost = _sample(request)
+    job, overlap = _by_rows(request.with_chosen_arithmetic())
+    task, column = make_task(job, request.models, request.threads), job.reading.column
+    kept = kept_schema(
+        job,
+        [Source("", 0, 0, "", "", schema=encode_schema(sample.schema), pieces=[[len(sample)]])],
+        request.options.keep,
+    )
+    if (
+        isinstance(job.settings, ScoreSettings)
+        and column
+        and job.reading.input_type == "text"
+        and len(sample)
+    ):
+        heads = [text and text[:_LONGEST_SAMPLE] for text in sample[column].to_pylist()]
+        sample = sample.set_column(
+            sample.column_names.index(column), column, pa.array(heads, sample[column].type)
+        )
+
+    done, count, cost, size, seconds, counts = (
+        0,
+        1,
+        0,
+        0,
+        0.0,
+        {"tokens": 0, "truncated_rows": 0, "failed_rows": 0},
+    )
+    while done < len(sample) and seconds < _SECONDS_TIMED:
+        table = sample.slice(done, count)
+        source = ShardRows(
+            Shard(0, "", 0, (Slice(request.files[0], "", "", 0, 0, 0, len(table)),), 0),
+            [table],
+            job.reading,
+        )
+        if not done:  # loading and compiling are not part of the rate
+            task.compute(source.rows([0]))
+        builder, file, began = (
+            PartBuilder(task, source, kept, 1 << 62),
+            io.BytesIO(),
+            time.monotonic(),
+        )
+        with parquet_writer(file, builder.schema) as writer:
+            for result in builder.tables(source.results(task, None), lambda *_: None):
+                writer.write_table(result)
+            size += file.tell()
+        seconds, done, count = seconds + time.monotonic() - began, done + len(table), 2 * count
+        cost += int((source.tokens.clip(max=job.sizing.most_tokens) + 1).sum())
+        counts = {name: total + builder.totals.counts[name] for name, total in counts.items()}
+
+    scale, settings = corpus_cost / max(1, cost) * overlap, request.job.settings
+    if isinstance(settings, ScoreSettings) and settings.chunks:
+        scale = min(scale, settings.chunks * settings.context / max(1, counts["tokens"]))
+    cores = (
+        (request.options.workers or 0) * (request.options.threads or 1)
+        if request.options.address
+        else 0
+    )
+    cores = cores or min(request.threads, machine.cpus())
+    return {
+        "dry_run": True,
+        "task": job.task,
+        "model": job.models[0].label,
+        "precision": job.models[0].arithmetic.precision,
+        "rows": round(rows),
+        "sampled_rows": done,
+        "tokens": round(counts["tokens"] * scale),
+        "truncated_share": counts["truncated_rows"] / max(1, done),
+        "failed_share": counts["failed_rows"] / max(1, done),
+        "output_bytes": round(size * (scale if job.chunked else rows / max(1, done))),
+        "expected_seconds": seconds * scale * min(request.threads, machine.cpus()) / cores,
+        "cores": cores,
+    }

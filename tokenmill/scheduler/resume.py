@@ -1,0 +1,83 @@
+"""Check that a job is the one that its output began, so that results are never mixed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.errors import RequestError
+from tokenmill.io.columns import common_type, unify
+from tokenmill.io.corpus import Source, decode_schema
+from tokenmill.io.manifest import Manifest
+from tokenmill.io.reading import match_column
+from tokenmill.job import Job
+
+_NAMES = {
+    "task": "command",
+    "arithmetic_version": "version of tokenmill's arithmetic",
+    "second_column": "query or prompt column",
+    "group_column": "--group-by",
+    "verbatim": "--protocol",
+    "pool_prompt": "pooling of the prompt",
+}
+
+
+def mismatch(what: str) -> RequestError:
+    return RequestError(
+        f"The output holds a job that differs: {what}; use another output, or pass --overwrite."
+    )
+
+
+def stored_arithmetic(manifest: Manifest) -> list[Arithmetic]:
+    chosen = [model["arithmetic"] for model in manifest.models]
+    return [Arithmetic(a["precision"], tuple(a["kept_high"]), a["accuracy"]) for a in chosen]
+
+
+def check_settings(manifest: Manifest, fingerprint: dict[str, Any], job: Job) -> None:
+    changes = []
+    for key, now in fingerprint.items():
+        before = manifest.fingerprint.get(key)
+        if before == now or (
+            key == "precision" and now == stored_arithmetic(manifest)[0].precision
+        ):
+            continue
+        if key == "model":
+            before = ", ".join(f"{m['label']} ({m['sha256'][:8]})" for m in manifest.models)
+            now = ", ".join(f"{m.label} ({m.sha256[:8]})" for m in job.models)
+        changes.append(
+            f"its {_NAMES.get(key, '--' + key.replace('_', '-'))} was {before!r}, not {now!r}"
+        )
+        if key == "task":
+            break
+    if changes:
+        raise mismatch(", and ".join(changes[:4]))
+
+
+def kept_schema(job: Job, sources: Sequence[Source], keep: Sequence[str] | None) -> pa.Schema:
+    found = unify(decode_schema(source.schema) for source in sources)
+    if job.joined:
+        return pa.schema([found.field("first_token")])
+    if keep is None:
+        # A chunk carries its own text, so the columns that a template joins would only repeat.
+        skipped = job.reading.content_columns if job.chunked and job.reading.template else []
+        return pa.schema([field for field in found if field.name not in skipped])
+    names = [match_column(name, found.names) for name in keep]
+    if None in names and any(source.rows for source in sources):
+        raise RequestError(
+            f"--keep names {keep[names.index(None)]!r}, but the columns are {', '.join(found.names)}."
+        )
+    return pa.schema([found.field(name) for name in dict.fromkeys(names) if name])
+
+
+def check_kept(before: pa.Schema, now: pa.Schema) -> None:
+    """All parts have one schema, so added inputs must fit the first parts'."""
+    if before.names != now.names:
+        raise mismatch(
+            f"it keeps the columns {','.join(before.names) or '(none)'}, not {','.join(now.names) or '(none)'} (--keep chooses them)"
+        )
+    for old, new in zip(before, now, strict=True):
+        if common_type(old.type, new.type) != old.type:
+            raise mismatch(
+                f"its column {old.name} is {old.type}, which cannot hold the added input's {new.type}"
+            )

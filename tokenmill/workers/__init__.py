@@ -1,0 +1,1 @@
+"""Workers: a shard in, a committed part and a receipt out. Nothing here knows of Ray."""

@@ -1,0 +1,140 @@
+"""A worker: a plain class that Ray can host, or the driver can call in its own process."""
+
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.passages import Passage, Passages
+from tokenmill.errors import RequestError, RowError
+from tokenmill.io.columns import row_values
+from tokenmill.io.corpus import Corpus, Slice, Source, content_hash
+from tokenmill.io.inputs import InputFile
+from tokenmill.io.location import Location
+from tokenmill.io.readers import tidied
+from tokenmill.io.reading import Reading
+from tokenmill.io.store import Receipt, Store
+from tokenmill.job import Job
+from tokenmill.workers.shard import PartBuilder, Shard, ShardRows
+from tokenmill.workers.tasks import make_task
+from tokenmill.workers.tasks.perplexity import PerplexityTask
+
+# How the windows of a joined corpus are staged.
+WINDOWS = Reading(column="ids", input_type="ids", second_column="n_scored")
+_WINDOW_TOKENS_IN_PIECE = 1 << 20
+
+
+class Target(NamedTuple):
+    """What all of a job's parts have in common."""
+
+    owner: str
+    kept: pa.Schema
+    sample_every: int
+    provenance: dict[str, object]
+
+
+class Worker:
+    def __init__(self, job: Job, store: Store, models: Sequence[ModelFile], threads: int) -> None:
+        self.job, self.store = job, store
+        self.task = make_task(job, models, threads)
+        self.inputs = Corpus(job.reading, store.staging)
+        self.corpus = (
+            Corpus(WINDOWS, store.staging) if job.joined else self.inputs
+        )  # what shards cover
+        self.advance: Callable[[int, int], None] = lambda rows, tokens: None
+        self._long_row: tuple[object, Passage | RowError] | None = None
+
+    def ping(self) -> None:
+        pass
+
+    def hash(self, file: InputFile) -> str:
+        return content_hash(file, self.job.reading)
+
+    def survey(self, file: InputFile, limit: int | None = None) -> Source:
+        return self.inputs.survey(file, self.job.sizing, limit)
+
+    def join(self, source: Source, slices: Sequence[Slice]) -> Source:
+        """Tokenize the inputs as one text, and stage its windows as rows."""
+        assert isinstance(task := self.task, PerplexityTask)
+
+        def values() -> Iterator[object]:
+            for part in slices:
+                for row, value in enumerate(
+                    row_values(self.inputs.read(part), self.job.reading), part.start
+                ):
+                    if isinstance(value, RowError):
+                        raise RequestError(
+                            f"Row {row} of {part.file.name} cannot be joined to the rest: {value}."
+                        )
+                    if value is not None:
+                        yield value
+
+        def tables() -> Iterator[pa.Table]:
+            windows = Passages(task.tokenizer, task.settings).of_corpus(values())
+            while some := list(
+                islice(windows, math.ceil(_WINDOW_TOKENS_IN_PIECE / task.settings.context))
+            ):
+                columns = {
+                    "ids": [ids for _, ids in some],
+                    "n_scored": [w.end - w.first for w, _ in some],
+                    "first_token": [w.start for w, _ in some],
+                }
+                yield tidied(pa.table(columns), WINDOWS)
+
+        return self.corpus.stage(source, tables(), self.job.sizing)
+
+    def run(self, shard: Shard, target: Target) -> Receipt:
+        source = ShardRows.read(shard, self.corpus)
+        builder = PartBuilder(self.task, source, target.kept, target.sample_every)
+
+        def measured(row: int) -> np.ndarray:
+            shares = (
+                share_location(self.store, shard, row, share)
+                for share in range(shard.shared_rows[row])
+            )
+            return np.concatenate([np.load(io.BytesIO(share.read())) for share in shares])
+
+        def receipt() -> Receipt:
+            return {
+                "shard": shard.identity,
+                "counts": builder.totals.counts,
+                "worst": builder.totals.worst,
+            }
+
+        tables = builder.tables(source.results(self.task, measured), self.advance)
+        self.store.commit_part(
+            shard.index, target.owner, builder.schema, tables, lambda: receipt() | target.provenance
+        )
+        return receipt()
+
+    def try_rows(self, shard: Shard, start: int, stop: int) -> None:
+        """Compute some rows and keep nothing, to learn whether they kill a worker."""
+        source = ShardRows.read(shard, self.corpus)
+        for rows in source.slices(self.task, start, stop):
+            self.task.compute(source.rows([row for row in rows if row not in shard.shared_rows]))
+
+    def run_share(self, shard: Shard, row: int, share: int) -> None:
+        """Decode some of the windows of one long row."""
+        assert isinstance(self.task, PerplexityTask)
+        if self._long_row is None or self._long_row[0] != (shard.identity, row):
+            self._long_row = (
+                (shard.identity, row),
+                self.task.passages(ShardRows.read(shard, self.corpus).rows([row]))[0],
+            )
+        passage, measures = self._long_row[1], np.zeros(0)
+        if isinstance(passage, Passage):
+            count, shares = len(passage.windows), shard.shared_rows[row]
+            measures = self.task.decode(
+                [passage], slice(count * share // shares, count * (share + 1) // shares)
+            )[0]
+        with share_location(self.store, shard, row, share).committing() as file:
+            np.save(file, measures)
+
+
+def share_location(store: Store, shard: Shard, row: int, share: int) -> Location:
+    return store.staging / f"{shard.identity}-{row}-{share}of{shard.shared_rows[row]}.npy"
