@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -85,7 +86,8 @@ def _run_task(
     from tokenmill.io.memory import Paths
     from tokenmill.scheduler.run import run_job
 
-    summary, _ = run_job(task, Paths(inputs), models, output, options, on_stderr())
+    with redirect_stdout(sys.stderr):  # Ray prints a cluster's news there
+        summary, _ = run_job(task, Paths(inputs), models, output, options, on_stderr())
     _show(summary, as_json, printing.summary_lines(summary))
 
 

@@ -197,7 +197,7 @@ def _check_comparable(
                 raise RequestError(
                     f"{other.label} and {base.label} give vectors of different widths."
                 )
-            forced = {
+            forced: dict[str, Any] = {
                 "pooling": settings.pooling,
                 "max_tokens": settings.max_tokens,
                 "add_bos": text.special.add_bos,

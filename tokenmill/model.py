@@ -12,11 +12,10 @@ from tokenmill.core import machine
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.model_file import ModelFile, open_model
 from tokenmill.errors import RequestError
-from tokenmill.io.columns import row_values, settle_reading
-from tokenmill.io.inputs import InputFile
+from tokenmill.io.columns import row_values
 from tokenmill.io.location import Location
 from tokenmill.io.manifest import Manifest
-from tokenmill.io.memory import as_table
+from tokenmill.io.memory import read_memory
 from tokenmill.io.readers import tidied
 from tokenmill.io.reading import Reading
 from tokenmill.io.store import Store
@@ -135,8 +134,7 @@ class Model:
         if isinstance(data, list | tuple) and not (data and isinstance(data[0], Mapping)):
             return list(data)
         reading = Reading(self._options.get("column"), self._options.get("template"))
-        table = as_table(data, reading)
-        reading = settle_reading([InputFile(None, 0, 0, table)], reading)
+        table, reading = read_memory(data, reading)
         return row_values(tidied(table, reading), reading) if len(table) else []
 
     def embed(self, texts: Any, **options: Any) -> Any:

@@ -170,6 +170,7 @@ def check_options(task: str | None, given: dict[str, Any]) -> Options:
 
 def _checked(name: str, value: Any) -> Any:
     kind, _, _, least = DECLARATIONS[name]
+    valid: object
     whole = hasattr(value, "__index__") and not isinstance(value, bool)
     if name == "max_errors":
         valid, wanted = (

@@ -46,7 +46,9 @@ def summary_lines(summary: Summary) -> Iterator[str]:
 
 def _overview(summary: Summary) -> Iterator[str]:
     rate = (
-        f" ({summary['tokens_per_second']:,.0f} tokens/s)" if summary["tokens_per_second"] else ""
+        f" ({summary['tokens_per_second']:,.0f} tokens/s while computing)"
+        if summary["tokens_per_second"]
+        else ""
     )
     place = f" Output: {printable(summary['output'])}" if summary["output"] else ""
     yield f"Done: {summary['rows']:,} rows, {summary['tokens']:,} tokens in {duration(summary['seconds'])}{rate}.{place}"

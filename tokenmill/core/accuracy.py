@@ -28,7 +28,7 @@ _MOST_KEPT_HIGH = 0.8  # of the weights; beyond it, mixing gains too little
 
 
 def choose_arithmetic(model: ModelFile, pooling: str, threads: int) -> Arithmetic:
-    if not target.VNNI:  # 8 bits are then no faster than 16
+    if not target.BYTES_ARE_FASTER:
         return Arithmetic("high")
     pooling = "mean" if pooling == "none" else pooling
     key = (model.sha256, pooling, ARITHMETIC_VERSION, target.NAME, THRESHOLDS)

@@ -131,9 +131,8 @@ class GGUFFile:
         value = self.metadata.get(key)
         if value is None:
             return default
-        if not isinstance(value, (int, float) if kind is float else kind) or (
-            kind is float and not math.isfinite(value)
-        ):
+        infinite = isinstance(value, float) and not math.isfinite(value)
+        if not isinstance(value, (int, float) if kind is float else kind) or infinite:
             raise RequestError(f"The model's setting {key} is not a valid {kind.__name__}.")
         return value
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from tokenmill.errors import RequestError
 
 WORKER_BYTES = 400 << 20  # besides the weights, which workers share
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _limits(controller: str, name: str) -> list[list[str]]:
     """The words of a cgroup file, for this process's group and each group above it."""
     found = []
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
                 for group in (Path(path), *Path(path).parents):

@@ -1,14 +1,15 @@
 """Accept the objects that Python callers hold their data in, without importing their libraries."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from tokenmill.errors import RequestError
-from tokenmill.io.inputs import kind_of
-from tokenmill.io.reading import Reading
+from tokenmill.io.columns import settle_reading
+from tokenmill.io.inputs import InputFile, kind_of
+from tokenmill.io.reading import UNREADABLE, Reading
 from tokenmill.io.records import table_of_columns, table_of_records
 
 
@@ -35,7 +36,16 @@ def _names_a_file(item: Any) -> bool:
     return isinstance(item, os.PathLike)
 
 
-def as_table(data: Any, reading: Reading) -> pa.Table:
+def read_memory(data: Any, reading: Reading) -> tuple[pa.Table, Reading]:
+    """The data as a table, and `reading` with its column and type filled in."""
+    data = list(data) if isinstance(data, Iterator) else data
+    table = _as_table(data, reading)
+    settled = settle_reading([InputFile(None, 0, 0, table)], reading)
+    # Loose rows are checked against the column's type, which is known only now.
+    return _as_table(data, settled) if UNREADABLE in table.column_names else table, settled
+
+
+def _as_table(data: Any, reading: Reading) -> pa.Table:
     if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
         data = data.with_format("arrow")[:]  # a `datasets` object, with its selection applied
     try:

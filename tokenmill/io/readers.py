@@ -96,7 +96,7 @@ def _read_lines(
 ) -> Iterator[pa.Table]:
     if compression:
         raw = (
-            lzma.LZMAFile(raw)
+            lzma.LZMAFile(raw)  # noqa: SIM115
             if compression == "xz"
             else pa.CompressedInputStream(raw, compression)
         )

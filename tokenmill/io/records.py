@@ -12,6 +12,7 @@ NOT_UTF8 = "the row is not valid UTF-8"
 _MAX_DEPTH, _MAX_FIELDS = 24, 1000  # past these, a nested value is kept as JSON text
 MAX_COLUMNS = 10_000
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, TypeError, RecursionError)
+_CHAT = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
 _NOUNS = {"text": "text", "ids": "a list of token ids", "chat": "a list of chat messages"}
 
 
@@ -48,36 +49,37 @@ def _array(values: Sequence[Any], type: pa.DataType | None = None) -> pa.Array |
 def _kind_of_value(value: Any) -> str | None:
     if isinstance(value, str):
         return "text"
-    array = _array([value])
-    return None if array is None else kind_of_column(array.type)
+    if (array := _array([value])) is None:
+        return None
+    kind = kind_of_column(array.type)
+    if kind == "chat" and array.type.value_type["content"].type not in (pa.string(), pa.null()):
+        return None
+    return kind
 
 
-def _content(values: list[Any], kind: str | None, errors: list[str | None]) -> pa.Array:
-    """The column to compute on. A row of another kind gets an error, and spoils no other row."""
+def _content(values: list[Any], expected: str | None, errors: list[str | None]) -> pa.Array:
+    """A column to compute on. A row of another kind gets an error, and spoils no other row."""
     array = _array(values)
-    if array is not None and (
-        kind is None
-        or kind_of_column(array.type) in (kind, "empty", "text" if _all_text(values) else "")
-    ):
+    # Text is always acceptable, since it may spell out ids or a chat.
+    if array is not None and (not expected or kind_of_column(array.type) in (expected, "text")):
         return array
     kinds = [_kind_of_value(value) for value in values]
-    if kind is None or (kind != "text" and kinds.count("text") > kinds.count(kind)):
-        kind = max(_NOUNS, key=kinds.count)
+    kind = max(("text", expected) if expected else _NOUNS, key=kinds.count)
     fitting = list(values)
     for index, (value, found) in enumerate(zip(values, kinds, strict=True)):
         if value is not None and found != kind and (found != "empty" or kind == "text"):
-            errors[index] = errors[index] or f"the value is not {_NOUNS[kind]}"
+            errors[index] = errors[index] or f"the value is not {_NOUNS[expected or kind]}"
             fitting[index] = as_text(value) if kind == "text" else None
         elif found == "text" and not is_unicode(value):
             errors[index], fitting[index] = errors[index] or NOT_UTF8, as_text(value)
     if (array := _array(fitting)) is not None:
         return array
-    # The rows' other fields disagree, so only JSON text can hold them all.
-    return pa.array([as_text(value) for value in fitting], pa.string())
+    # Chats whose other fields disagree in type: only JSON text can hold them all.
+    return _as_texts(fitting) if expected else pa.nulls(len(values), _CHAT)
 
 
-def _all_text(values: list[Any]) -> bool:
-    return all(value is None or isinstance(value, str) for value in values)
+def _as_texts(values: list[Any]) -> pa.Array:
+    return pa.array([as_text(value) for value in values], pa.string())
 
 
 def table_of_records(
@@ -93,25 +95,15 @@ def table_of_records(
 def table_of_columns(
     columns: dict[str, list[Any]], errors: list[str | None], reading: Reading
 ) -> pa.Table:
+    """Adds to `errors`. Until `reading` has a column, the table serves only to choose one."""
     content = {folded(name) for name in (*reading.content_columns, reading.second_column) if name}
     arrays = {}
     for name, values in columns.items():
-        if (
-            (folded(name) in (content or {"text"})
-            and reading.template is None)
-            or (not content and len(columns) == 1)
-        ):
-            array = _content(values, reading.input_type, errors)
-        elif (array := _array(values)) is None:
-            array = (
-                _content(values, None, list(errors))
-                if not content
-                else pa.array(map(as_text, values), pa.string())
-            )
-            if folded(name) in content:
-                errors[:] = [
-                    e or (NOT_UTF8 if isinstance(v, str) and not is_unicode(v) else None)
-                    for e, v in zip(errors, values, strict=True)
-                ]
-        arrays[as_text(name)] = array
+        if reading.template and folded(name) in content:  # any value can be put in a template
+            _content([v if isinstance(v, str) else None for v in values], "text", errors)
+        if not reading.template and (folded(name) in content or not reading.column):
+            array = _content(values, reading.column and reading.input_type, errors)
+        else:
+            array = _array(values)
+        arrays[as_text(name)] = _as_texts(values) if array is None else array
     return pa.table(arrays | {UNREADABLE: pa.array(errors, pa.string())})

@@ -129,10 +129,10 @@ class RayCluster:
                 self._chunks[reply] = [
                     ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")
                 ]
-        return worker.start.remote(self._setup, self._chunks).future()  # type: ignore[no-any-return]
+        return worker.start.remote(self._setup, self._chunks).future()
 
     def submit(self, worker: Any, call: Call) -> Future[Any]:
-        return worker.call.remote(call.method, call.arguments).future()  # type: ignore[no-any-return]
+        return worker.call.remote(call.method, call.arguments).future()
 
     def kill(self, worker: Any) -> None:
         ray.kill(worker)

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -41,6 +42,12 @@ class Crew(ExitStack):
     def workers(self) -> int:
         return self._dispatcher.most_workers if self._dispatcher else 0
 
+    def seconds_since(self, began: float) -> float:
+        """Not counting any wait for the first worker."""
+        return time.monotonic() - max(
+            began, self._dispatcher.first_ready if self._dispatcher else 0
+        )
+
     def wants_ray(self, core_seconds: float, kept_output: bool) -> bool:
         options = self._options
         if options.workers is not None:
@@ -64,7 +71,7 @@ class Crew(ExitStack):
                 call = work.throw(outcome) if isinstance(outcome, Exception) else work.send(outcome)
                 outcome = perform(self.local, call.method, call.arguments)
         except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+            return finished.value
         raise outcome
 
     def _start_ray(self) -> Dispatcher:

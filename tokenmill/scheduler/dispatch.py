@@ -1,5 +1,6 @@
 """Feed calls to remote workers, one each at a time, and replace the workers that die or hang."""
 
+import math
 import os
 import queue
 import time
@@ -57,6 +58,7 @@ class Dispatcher:
         self.cluster, self.note = cluster, note
         self.patience = float(os.environ.get("TOKENMILL_PATIENCE_SECONDS", 120))
         self.most_workers = 0
+        self.first_ready = math.inf
         self._events: queue.SimpleQueue[tuple[_Attempt, Future[Any]]] = queue.SimpleQueue()
         self._idle: deque[Any] = deque()
         self._starting: set[_Attempt] = set()
@@ -91,7 +93,7 @@ class Dispatcher:
         if self._waiting:
             return self._waiting.popleft()
         work = next(works, None)
-        return work and _Item(work, next(work))
+        return None if work is None else _Item(work, next(work))
 
     def _watch(self, attempt: _Attempt, future: Future[Any]) -> None:
         (self._busy if attempt.item else self._starting).add(attempt)
@@ -143,6 +145,7 @@ class Dispatcher:
             self._watch(attempt, following)
         else:
             self._idle.append(attempt.worker)
+            self.first_ready = min(self.first_ready, time.monotonic())
             self._failed_starts, self.most_workers = (
                 0,
                 max(self.most_workers, len(self._idle) + len(self._busy)),

@@ -1,6 +1,7 @@
 """Run a job from its frozen plan to its summary, doing only what its output lacks."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -42,7 +43,7 @@ class Driver:
         )
         self.job, self.store = crew.local.job, crew.local.store
         self.files = {file.name: file for file in files}
-        self.totals, self.shards_reused, self.tokens_reused = Totals(), 0, 0
+        self.totals, self.shards_reused, self.tokens_per_second = Totals(), 0, 0.0
 
     def plan(self, earlier: Manifest | None, fingerprint: dict[str, Any]) -> Plan:
         """A new plan, or the earlier one with shards for any added inputs."""
@@ -138,7 +139,7 @@ class Driver:
             10 * size / _SURVEY_BYTES_A_SECOND,
         )
         (windows,) = self.crew.run(iter([retried(call)]), 1, self.crew.workers > 0)
-        return windows  # type: ignore[no-any-return]
+        return windows
 
     def restage(self, manifest: Manifest, needed: set[str]) -> None:
         """Stage again the named sources whose pieces have been cleared away."""
@@ -164,11 +165,11 @@ class Driver:
         for index, receipt in self._valid_receipts(plan):
             del pending[index]
             self._count(receipt)
-        self.shards_reused, self.tokens_reused = (
+        self.shards_reused, tokens_reused = (
             len(plan) - len(pending),
             self.totals.counts["tokens"],
         )
-        provenance = {
+        provenance: dict[str, object] = {
             "version": __version__,
             "settings": manifest.fingerprint,
             "precision": self.job.models[0].arithmetic.precision,
@@ -181,7 +182,8 @@ class Driver:
         if not pending:
             return
 
-        needed, shared = set(), []
+        needed: set[str] = set()
+        shared = []
         for shard in map(plan.shard, pending):
             needed.update(part.file.name for part in shard.slices)
             shared += [shard] if shard.shared_rows else []
@@ -189,6 +191,9 @@ class Driver:
         on_ray = self.crew.wants_ray(
             seconds_of(self.job, manifest.sources) * len(pending) / len(plan), self.kept_output
         )
+        if not on_ray:
+            _ = self.crew.local.task.engine
+        began = time.monotonic()
         failed = self._run_shares(shared, on_ray)
 
         self.progress.begin("Computing", manifest.rows, done=self.totals.counts["rows"])
@@ -206,6 +211,8 @@ class Driver:
                 )
             self.check_errors(manifest.rows)
 
+        new_tokens = self.totals.counts["tokens"] - tokens_reused
+        self.tokens_per_second = new_tokens / self.crew.seconds_since(began)
         store.check_owner(target.owner)
         # Without a lock, another driver's worker may have replaced a part.
         if not store.folder.is_local and sum(1 for _ in self._valid_receipts(plan)) < len(plan):

@@ -37,7 +37,8 @@ def _sample(request: Request) -> tuple[pa.Table, float, float]:
     chosen = files if limit else files[:: -(-len(files) // _FILES)]
     samples, weights, rows, tokens = [], [], 0.0, 0.0
     for file in chosen:
-        found, size, share = [], 0, 1.0
+        found: list[tuple[pa.Table, int, int]] = []  # a sample, and its piece's rows and tokens
+        size, share = 0, 1.0
         for table, read in read_pieces(file, job.reading):
             table = table.slice(
                 0, limit and max(0, int(limit - rows - sum(count for _, count, _ in found)))

@@ -56,7 +56,7 @@ def loopback_only() -> Iterator[None]:
         # Both are private to Ray, and `patch` fails if either has gone. The API server is what
         # makes the metadata requests, and no setting turns it off.
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        stack.enter_context(mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None))
+        stack.enter_context(mock.patch.object(node.Node, "start_api_server", return_value=None))
         yield
 
 

@@ -13,7 +13,7 @@ from tokenmill.core.settings import EmbedSettings
 from tokenmill.errors import RequestError
 from tokenmill.io.columns import settle_reading
 from tokenmill.io.inputs import InputFile, find_inputs
-from tokenmill.io.memory import as_paths, as_table
+from tokenmill.io.memory import as_paths, read_memory
 from tokenmill.io.reading import Reading
 from tokenmill.io.store import Store
 from tokenmill.job import Job, kind_of_work, make_job, requested_precision
@@ -93,10 +93,12 @@ def make_request(
         header=options.header is not False,
         verbatim=options.protocol == "llama.cpp",
     )
-    if not paths:
-        table = as_table(data, reading)
+    if paths:
+        reading = settle_reading(files, reading)
+    else:
+        table, reading = read_memory(data, reading)
         files = [InputFile(None, table.nbytes, 0, table)]
-    job, origins = make_job(task, models, options, settle_reading(files, reading))
+    job, origins = make_job(task, models, options, reading)
     _check_npy(job, store, options)
     return Request(job, origins, models, files, options)
 

@@ -105,9 +105,7 @@ def _run(
 
             write_report(options.report, summary, driver, plan)
     summary["seconds"] = time.monotonic() - started
-    summary["tokens_per_second"] = (
-        driver.totals.counts["tokens"] - driver.tokens_reused
-    ) / summary["seconds"]
+    summary["tokens_per_second"] = driver.tokens_per_second
     store.write_summary(summary)
     store.finish()
     return summary, schema

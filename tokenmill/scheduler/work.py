@@ -90,7 +90,7 @@ def run_shard(shard: Shard, target: Target) -> Work[Receipt]:
     for _ in range(_ATTEMPTS):
         result = yield from _attempt(Call("run", (shard, target), shard.seconds), 2)
         if not isinstance(result, LostCallError):
-            return result  # type: ignore[no-any-return]
+            return result
         deadly = dict(shard.failed_rows)
         yield from _find_deadly_rows(shard, 0, shard.rows, deadly)
         shard = replace(shard, failed_rows=deadly)

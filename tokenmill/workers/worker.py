@@ -60,7 +60,8 @@ class Worker:
 
     def join(self, source: Source, slices: Sequence[Slice]) -> Source:
         """Tokenize the inputs as one text, and stage its windows as rows."""
-        assert isinstance(task := self.task, PerplexityTask)
+        task = self.task
+        assert isinstance(task, PerplexityTask)
 
         def values() -> Iterator[object]:
             for part in slices:

@@ -94,7 +94,7 @@ def _chat_template(folder: Path, options: dict[str, Any]) -> str | None:
     )
     if isinstance(template, list):
         return next((named["template"] for named in template if named["name"] == "default"), None)
-    return template  # type: ignore[no-any-return]
+    return template
 
 
 def _steps(component: Spec | None) -> Iterator[Spec]:

@@ -71,7 +71,7 @@ def _pack_columns(x: Pointer, stride: int, rows: int, panel: Pointer, width: int
 
 
 @inline
-def _pack_keys(x: Pointer, stride: int, rows: int, codes: Pointer, width: int) -> float:
+def _pack_keys(x: Pointer, stride: int, rows: int, codes: Pointer, width: int) -> np.float32:
     step = np.float32(1)
     if per_word(codes) == 2:
         largest = bits(splat(0.0, HEAD_UNIT))

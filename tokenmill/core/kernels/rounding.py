@@ -52,7 +52,9 @@ GAIN, SHIFT = range(2)
 
 
 @inline
-def _round_row(x: Pointer, width: int, channels: Array, rotated: Pointer, codes: Pointer) -> float:
+def _round_row(
+    x: Pointer, width: int, channels: Array, rotated: Pointer, codes: Pointer
+) -> np.float32:
     """Write the codes of one row and return their step."""
     step = np.float32(1)
     squares = splat(0.0, BLOCK)

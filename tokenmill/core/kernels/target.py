@@ -20,6 +20,7 @@ _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith
 AVX512 = {"avx512f", "avx512bw"} <= _enabled
 AVX2 = "avx2" in _enabled
 VNNI = ("avx512vnni" if AVX512 else "avxvnni") in _enabled
+BYTES_ARE_FASTER = VNNI  # without its dot step, bytes are widened to 16 bits
 NATIVE_LANES = 16 if AVX512 else 8 if AVX2 else 4
 
 # Zen 5 has two vector pipes that add but cannot multiply. See `tile.py`.

@@ -17,7 +17,7 @@ class Rope:
             raise RequestError("The model's RoPE settings are impossible; convert it again.")
         self.width, pairs = padded(head, HEAD_UNIT), turned // 2
         # Float32, as the original models compute their angles.
-        speeds = np.float32(1) / np.float32(base ** (np.arange(0, turned, 2) / turned))
+        speeds = 1 / (base ** (np.arange(0, turned, 2) / turned)).astype(np.float32)
         self.amplitude, self.short_limit = 1.0, math.inf
         self.speeds = self._scale(w, speeds, base) if scaled else [speeds]
         self._turns = np.empty((0, self.width), np.float32)

@@ -76,7 +76,10 @@ class Weights:
         return self.tensor(f"{name}.weight", rows, self.width)
 
     def layer_norm(self, name: str) -> Norm:
-        return self._norm(name, self.setting("attention.layer_norm_epsilon", float), centre=True)
+        # llama.cpp's converter files ModernBERT's epsilon under the other kind of norm.
+        misfiled = self.setting("attention.layer_norm_rms_epsilon", float, None) or ...
+        epsilon = self.setting("attention.layer_norm_epsilon", float, misfiled)
+        return self._norm(name, epsilon, centre=True)
 
     def rms_norm(self, name: str) -> Norm:
         epsilon = self.setting("attention.layer_norm_rms_epsilon", float)

@@ -1,0 +1,154 @@
+"""Input and output on a real S3-compatible server: SeaweedFS, on loopback."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import fs
+from support import BERT, cli, cli_json, texts, vectors
+
+import tokenmill
+from tokenmill import JobError
+from tokenmill.io.store import Store
+
+KEY, SECRET = "test-access-key", "test-secret-never-to-be-stored"
+ROWS = texts(90)
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [s.getsockname()[1] for s in sockets]
+    for s in sockets:
+        s.close()
+    return ports
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not on PATH")
+    folder = tmp_path_factory.mktemp("s3")
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(names, free_ports(8), strict=True))
+    arguments = [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+        "-master.peers=none",
+        "-s3",
+        "-s3.port.iceberg=0",
+    ]
+    arguments += [
+        f"-dir={folder}",
+        f"-s3.config={folder}/s3.json",
+        "-master.volumeSizeLimitMB=16",
+        "-volume.max=50",
+    ]
+    process = subprocess.Popen(
+        ["weed", "server", *arguments, *(f"-{k}={v}" for k, v in ports.items())],
+        stderr=subprocess.DEVNULL,
+    )
+    endpoint = f"127.0.0.1:{ports['s3.port']}"
+    s3 = fs.S3FileSystem(
+        access_key=KEY,
+        secret_key=SECRET,
+        endpoint_override=endpoint,
+        scheme="http",
+        region="us-east-1",
+        allow_bucket_creation=True,
+    )
+    try:
+        for attempt in range(60):
+            try:
+                s3.create_dir("bucket")
+                for number in range(3):
+                    with s3.open_output_stream(f"bucket/in/{number}.txt.gz") as file:
+                        file.write("\n".join(ROWS[30 * number : 30 * number + 30]).encode())
+                break
+            except OSError:
+                assert attempt < 59
+                time.sleep(1)
+        yield (
+            s3,
+            lambda path: (
+                f"s3://{KEY}:{SECRET}@bucket/{path}?scheme=http&endpoint_override={endpoint}&region=us-east-1"
+            ),
+        )
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_a_job_reads_writes_and_resumes_there_and_stores_no_credentials(server):
+    s3, uri = server
+    arguments = ["embed", uri("in/*.txt.gz"), "-m", BERT, "-o", uri("out"), "--shard-rows", 20]
+    done = cli(*arguments, "--workers", 2)
+    assert done.returncode == 0, done.stderr
+    s3.delete_file("bucket/out/part-0000000002.parquet")
+    assert cli_json(*arguments)["shards_reused"] == 4
+    table = pq.read_table("bucket/out", filesystem=s3)
+    assert (vectors(table) == tokenmill.load(uri("out")).embed(ROWS)).all()
+    assert table["_file"][0].as_py() == "s3://bucket/in/0.txt.gz"
+    assert cli_json("status", uri("out"))["state"] == "done"
+
+    stored = [
+        s3.open_input_file(i.path).read()
+        for i in s3.get_file_info(fs.FileSelector("bucket/out", recursive=True))
+        if i.is_file
+    ]
+    failures = [
+        cli("embed", bad, "-m", BERT, "-o", uri("x"))
+        for bad in (uri("absent.txt"), uri("in") + "&unknown=1")
+    ]
+    assert [failure.returncode for failure in failures] == [2, 2]
+    for text in [done.stdout + done.stderr, *(f.stderr for f in failures), *map(str, stored)]:
+        assert SECRET not in text
+        assert KEY not in text
+
+
+def test_a_single_file_there(server):
+    s3, uri = server
+    tokenmill.embed(uri("in"), BERT, uri("one.parquet"), shard_rows=40)
+    assert pq.read_table("bucket/one.parquet", filesystem=s3)["text"].to_pylist() == ROWS
+
+
+def test_a_second_driver_there_cannot_corrupt_the_output(server, monkeypatch):
+    s3, uri = server
+    commit = Store.commit_part
+
+    def overtaken(store, index, *rest):
+        if index == 2:
+            cli_json(
+                "embed",
+                uri("in"),
+                "-m",
+                BERT,
+                "-o",
+                uri("contested"),
+                "--pooling",
+                "cls",
+                "--overwrite",
+            )
+        commit(store, index, *rest)
+
+    monkeypatch.setattr(Store, "commit_part", overtaken)
+    with pytest.raises(JobError, match="taken over"):
+        tokenmill.embed(uri("in"), BERT, uri("contested"), shard_rows=20)
+    assert (
+        vectors(pq.read_table("bucket/contested", filesystem=s3))
+        == tokenmill.load(BERT, pooling="cls").embed(ROWS)
+    ).all()

@@ -1,0 +1,188 @@
+"""Nothing that a job finished is lost, doubled or mixed."""
+
+import errno
+import json
+import os
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+from support import BERT, FIXTURES, LLAMA, TINY, cli, cli_json, read, texts, vectors, write_lines
+
+import tokenmill
+from tokenmill import JobError, RequestError
+from tokenmill.core.embedding import Embedder
+from tokenmill.io.location import Location
+from tokenmill.io.store import Store
+from tokenmill.workers.worker import Worker
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_lines(tmp_path / "b.txt", texts(60))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def stamps(out):
+    return {path.name: path.stat().st_mtime_ns for path in out.glob("part-*")}
+
+
+def test_only_missing_and_damaged_parts_are_redone(corpus, out):
+    first = tokenmill.perplexity(corpus, LLAMA, out, text_unit="line", shard_rows=5)
+    table, before = read(out), stamps(out)
+    (out / "part-0000000003.parquet").unlink()
+    (out / "part-0000000007.parquet").write_bytes(b"PAR1 cut short")
+    shutil.copy(out / "part-0000000000.parquet", out / "part-0000000001.parquet")
+    again = tokenmill.perplexity(corpus, LLAMA, out, text_unit="line")
+    assert (read(out), again.shards_reused, again.nll) == (table, 9, first.nll)
+    assert sum(stamps(out)[name] == stamp for name, stamp in before.items()) == 9
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": TINY / "xlm-roberta"}, "--model was"),
+        ({"prompt": "q: "}, "--prompt was '', not 'q: '"),
+        ({"pooling": "cls"}, "--pooling was 'mean'"),
+        ({"precision": "exact"}, "--precision was 'auto'"),
+        ({"keep": []}, "keeps the columns text"),
+        ({"limit": 5}, "--limit"),
+    ],
+)
+def test_another_job_is_refused_by_what_changed(corpus, out, change, named):
+    tokenmill.embed(corpus, BERT, out)
+    before, options = stamps(out), {"model": BERT, "output": out} | change
+    with pytest.raises(RequestError, match=named):
+        tokenmill.embed(corpus, **options)
+    assert stamps(out) == before
+    (out / "notes.md").write_text("mine")
+    assert tokenmill.embed(corpus, overwrite=True, **options).shards_reused == 0
+    assert (out / "notes.md").read_text() == "mine"
+
+
+def test_new_arithmetic_is_not_mixed_with_old(corpus, out, monkeypatch):
+    tokenmill.embed(corpus, BERT, out)
+    recorded = json.loads(pq.read_metadata(out / "part-0000000000.parquet").metadata[b"tokenmill"])[
+        "settings"
+    ]
+    assert (len(recorded["model"][0]), recorded["pooling"]) == (64, "mean")
+    monkeypatch.setattr("tokenmill.job.ARITHMETIC_VERSION", recorded["arithmetic_version"] + 1)
+    with pytest.raises(RequestError, match="arithmetic"):
+        tokenmill.embed(corpus, BERT, out)
+
+
+def test_a_resume_keeps_the_precision_that_auto_chose(corpus, out, monkeypatch):
+    chosen, table = tokenmill.embed(corpus, BERT, out).precision, read(out)
+    (out / "part-0000000000.parquet").unlink()
+    monkeypatch.setattr("tokenmill.core.accuracy.choose_arithmetic", None)
+    assert (tokenmill.embed(corpus, BERT, out).precision, read(out)) == (chosen, table)
+
+
+def test_an_edited_input_is_refused_and_a_fresh_copy_is_not(corpus, out):
+    tokenmill.embed(corpus, BERT, out)
+    os.utime(corpus, (1, 1))
+    assert tokenmill.embed(corpus, BERT, out).shards_reused == 1
+    corpus.write_bytes(corpus.read_bytes().replace(b"\n30 ", b"\n03 "))
+    with pytest.raises(RequestError, match=r"b\.txt has been edited"):
+        tokenmill.embed(corpus, BERT, out)
+
+
+def test_added_files_follow_the_existing_parts(tmp_path, corpus, out):
+    tokenmill.embed(str(tmp_path / "*.txt"), BERT, out, shard_rows=25)
+    before = stamps(out)
+    write_lines(tmp_path / "a.txt", ["added"])
+    summary = tokenmill.embed(str(tmp_path / "*.txt"), BERT, out)
+    assert (summary.shards, summary.shards_reused) == (4, 3)
+    assert read(out)["text"].to_pylist() == [*texts(60), "added"]
+    assert before.items() <= stamps(out).items()
+    with pytest.raises(RequestError, match=r"a\.txt is missing"):
+        tokenmill.embed(corpus, BERT, out)
+
+
+def test_a_joined_job_resumes_and_cannot_be_extended(tmp_path, corpus, out):
+    options = {"protocol": "hf", "context": 64, "shard_rows": 4}
+    first = tokenmill.perplexity(corpus, LLAMA, out, **options)
+    (out / "part-0000000001.parquet").unlink()
+    again = tokenmill.perplexity(corpus, LLAMA, out, **options)
+    assert (again.nll, again.shards_reused) == (first.nll, first.shards - 1)
+    with pytest.raises(RequestError, match="joins its corpus"):
+        tokenmill.perplexity(
+            [corpus, write_lines(tmp_path / "c.txt", ["more"])], LLAMA, out, **options
+        )
+
+
+@pytest.mark.parametrize(
+    "name", ["out/part-0000000000.parquet", "out/thesis.docx", "out.parquet", "out"]
+)
+def test_other_peoples_files_are_never_overwritten(tmp_path, corpus, name):
+    (theirs := tmp_path / name).parent.mkdir(exist_ok=True)
+    theirs.write_text("theirs")
+    with pytest.raises(RequestError):
+        tokenmill.embed(corpus, BERT, tmp_path / name.split("/")[0], overwrite=True)
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {corpus, theirs}
+    assert theirs.read_text() == "theirs"
+
+
+def test_a_second_driver_is_kept_out(corpus, out):
+    tokenmill.embed(corpus, BERT, out)
+    (out / "_SUCCESS").unlink()
+    with Store(Location.parse(out)).locked():
+        done = cli("embed", corpus, "-m", BERT, "-o", out, "--overwrite")
+        assert (done.returncode, "Another job" in done.stderr) == (2, True)
+        assert cli_json("status", out)["state"] == "running"
+
+
+def test_a_full_disk_stops_cleanly_and_the_job_resumes(corpus, out, monkeypatch):
+    fsync = os.fsync
+
+    def full(file):
+        if len(stamps(out)) == 3 and list(out.glob("_writing*")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(file)
+
+    with monkeypatch.context() as patch, pytest.raises(JobError, match=r"No space.*resume"):  # noqa: PT012
+        patch.setattr(os, "fsync", full)
+        tokenmill.embed(corpus, BERT, out, shard_rows=10)
+    assert (len(read(out)), list(out.glob("_writing*"))) == (30, [])
+    status = cli_json("status", out)
+    assert (status["state"], status["rows"], status["rows_total"], status["shards_done"]) == (
+        "stopped",
+        30,
+        60,
+        3,
+    )
+    assert tokenmill.embed(corpus, BERT, out).shards_reused == 3
+    assert read(out) == tokenmill.embed(corpus, BERT).table
+    assert cli_json("status", out)["state"] == "done"
+
+
+def test_a_row_that_raises_is_isolated_and_a_fault_in_all_rows_is_not_blamed_on_them(
+    corpus, out, monkeypatch
+):
+    embed, rows = Embedder.embed, texts(60)
+    monkeypatch.setattr(
+        Embedder, "embed", lambda self, values: 1 / 0 if rows[17] in values else embed(self, values)
+    )
+    errors = tokenmill.embed(corpus, BERT).table["_error"].to_pylist()
+    assert [i for i, error in enumerate(errors) if error] == [17]
+    assert "ZeroDivisionError" in errors[17]
+    monkeypatch.setattr(Worker, "run", lambda *_: 1 / 0)
+    with pytest.raises(JobError, match=r"keeps failing.*ZeroDivisionError"):
+        tokenmill.embed(corpus, BERT, out)
+
+
+def test_a_stored_output_of_format_1_opens(tmp_path):
+    """fixtures/format-1 is the output of: tokenmill.embed(["fig", None], bert.gguf, OUT, precision="exact")."""
+    stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "out")
+    status = cli_json("status", stored)
+    assert (status["state"], status["rows"], status["failed_rows"]) == ("done", 2, 1)
+    assert vectors(read(stored)[:1])[0] == pytest.approx(
+        tokenmill.load(BERT, precision="exact").embed("fig"), abs=1e-5
+    )
+    manifest = stored / "_manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    assert "upgrade" in cli("status", stored).stderr
