@@ -6,9 +6,12 @@ it is told to: reading Parquet, tokenizing, computing and writing.
 
 import json
 import os
+import shutil
 import sys
 import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,8 @@ import pyarrow.parquet as pq
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 BATCH_TOKENS = (256, 512, 1024, 2048, 4096)
 CONTEXT = 512
+# ONNX Runtime fuses the attention of these exports, and not that of a fresh one.
+ONNX_EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
 Forward = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -59,16 +64,21 @@ def onnx_file(name: str, folder: Path, quantized: bool) -> Path:
     plain, fused, small = (folder / f"{kind}.onnx" for kind in ("plain", "fused", "int8"))
     if not small.exists():
         import torch
+        from huggingface_hub import hf_hub_download
         from onnx import TensorProto
         from onnxruntime import quantization
         from onnxruntime.transformers import optimizer
 
-        model, axes = torch_model(name, False), {0: "rows", 1: "tokens"}
-        model.inner.set_attn_implementation("eager")
-        torch.onnx.export(
-            model, example(False), plain, input_names=["ids", "mask"], dynamo=False,
-            dynamic_axes={"ids": axes, "mask": axes}, opset_version=17,
-        )  # fmt: skip
+        if name in ONNX_EXPORTS:
+            shutil.copy(hf_hub_download(ONNX_EXPORTS[name], "onnx/model.onnx"), plain)
+        else:
+            model, axes = torch_model(name, False), {0: "rows", 1: "tokens"}
+            model.inner.set_attn_implementation("eager")
+            names = ["input_ids", "attention_mask"]
+            torch.onnx.export(
+                model, example(False), plain, input_names=names, dynamo=False,
+                dynamic_axes=dict.fromkeys(names, axes), opset_version=17,
+            )  # fmt: skip
         optimizer.optimize_model(str(plain), "bert").save_model_to_file(str(fused))
         quantization.quantize_dynamic(
             fused, small, extra_options={"DefaultTensorType": TensorProto.FLOAT}
@@ -110,7 +120,13 @@ def load(
         session = onnxruntime.InferenceSession(
             onnx_file(name, folder, precision == "int8"), options
         )
-        return lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0]
+        names = [value.name for value in session.get_inputs()]
+
+        def run(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+            found = session.run(None, dict(zip(names, (ids, mask, 0 * ids), strict=False)))[0]
+            return found if found.ndim == 2 else (np.float32(mask[:, None]) @ found)[:, 0]
+
+        return run
     if engine == "OpenVINO":
         import openvino
 
@@ -204,6 +220,10 @@ def main(peer: str, name: str, folder: str, task: str, threads: str, *corpora: s
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
         path, part, parts, output = json.loads(line)
+        if not output:  # the time of one query, which `path` is
+            seconds = timeit.repeat(partial(compute, [path], 1, slice(None)), repeat=300, number=1)
+            print(np.median(seconds), file=replies, flush=True)
+            continue
         np.save(output, compute(read(path), best[path], slice(part, None, parts)))
         print("done", file=replies, flush=True)
 

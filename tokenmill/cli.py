@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that --help is instant."""
 
+import gc
 import json
 import os
 import signal
@@ -265,6 +266,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
     try:
         cli.main(prog_name="tokenmill", standalone_mode=False)
     except TokenmillError as error:
@@ -276,3 +278,4 @@ def main() -> None:
         _fail(" ".join(error.format_message().split()), error.exit_code)
     except click.Abort:
         _fail("Stopped; what was committed stays, and the same command resumes it.", 1)
+    gc.freeze()  # spares the last collection, which takes a fifth of a short job

@@ -9,6 +9,7 @@ from tokenmill.core import cache
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.engine import Engine, load_weights
 from tokenmill.core.kernels import target
+from tokenmill.core.kernels.compiler import build_identity
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.blocks import Experts
 from tokenmill.core.models.parts import Matrix
@@ -31,7 +32,7 @@ def choose_arithmetic(model: ModelFile, pooling: str, threads: int) -> Arithmeti
     if not target.BYTES_ARE_FASTER:
         return Arithmetic("high")
     pooling = "mean" if pooling == "none" else pooling
-    key = (model.sha256, pooling, ARITHMETIC_VERSION, target.NAME, THRESHOLDS)
+    key = (model.sha256, pooling, ARITHMETIC_VERSION, build_identity(), THRESHOLDS)
     stored = cache.fetch_bytes(
         "accuracy",
         key,

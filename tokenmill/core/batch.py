@@ -1,6 +1,7 @@
 """Sequences of tokens, packed end to end without padding."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,23 +18,23 @@ class Tokens(NamedTuple):
 
 class Batch:
     def __init__(self, sequences: Sequence[Tokens]) -> None:
-        spans = np.array([(0, len(s.ids), s.first, s.last) for s in sequences], np.int64)
-        lengths, counts = spans[:, 1], spans[:, 3] - spans[:, 2]
-        starts = spans[:, 0] = lengths.cumsum() - lengths
-        self.spans = spans  # [sequence, (start, length, first, last)]
-        self.lengths, self.longest = lengths, int(lengths.max())
-        self.ids = np.concatenate([sequence.ids for sequence in sequences], dtype=np.int64)
-        self.positions = np.arange(len(self.ids)) - starts.repeat(lengths)
-        self.segments = np.zeros_like(self.ids)
-        for start, sequence in zip(starts, sequences, strict=True):
-            if sequence.second_segment is not None:
-                self.segments[start + sequence.second_segment : start + len(sequence.ids)] = 1
+        # Plain lists, because one short query should not pay for a dozen NumPy calls.
+        lengths, counts = [len(s.ids) for s in sequences], [s.last - s.first for s in sequences]
+        starts, ends = [0, *accumulate(lengths)], [0, *accumulate(counts)]
+        placed = list(zip(starts, lengths, sequences, strict=False))
+        self.lengths, self.longest = np.array(lengths), max(lengths)
+        self.ids = np.concatenate([s.ids for s in sequences], dtype=np.int64)
+        self.positions = np.concatenate([np.arange(length) for length in lengths])
+        self.segments = np.zeros(starts[-1], np.int64)
+        for start, length, s in placed:
+            if s.second_segment is not None:
+                self.segments[start + s.second_segment : start + length] = 1
 
+        # [sequence, (start, length, first, last)]: for the last layer, and for the others.
+        self.spans = self.whole_spans = np.array([(*at, s.first, s.last) for *at, s in placed])
         # A model returns only the wanted tokens. Sequence s has rows bounds[s, 0]:bounds[s, 1].
-        ends = counts.cumsum()
-        self.bounds = np.column_stack([ends - counts, ends])
+        self.bounds = np.array(list(pairwise(ends)))
         self.wanted: np.ndarray | None = None
-        self.whole_spans = spans
-        if ends[-1] < len(self.ids):
-            self.wanted = np.arange(ends[-1]) + (starts + spans[:, 3] - ends).repeat(counts)
-            self.whole_spans = np.column_stack([starts, lengths, 0 * lengths, lengths])
+        if counts != lengths:
+            self.wanted = np.concatenate([np.arange(s.first, s.last) + at for at, _, s in placed])
+            self.whole_spans = np.array([(start, length, 0, length) for start, length, _ in placed])

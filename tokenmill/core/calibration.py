@@ -14,7 +14,7 @@ from tokenmill.core import cache
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.core.batch import Batch
 from tokenmill.core.cpu import CpuOps, Rounded
-from tokenmill.core.kernels import target
+from tokenmill.core.kernels.compiler import build_identity
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.parts import Matrix
 from tokenmill.core.packing import Conditioning, PackedMatrix, sample_weights
@@ -58,7 +58,7 @@ def conditioning(model: ModelFile, at_high: Any) -> dict[Matrix, Conditioning]:
         ).tobytes()
 
     stored = cache.fetch_bytes(
-        "calibration", (model.sha256, ARITHMETIC_VERSION, target.NAME), model.label, measure
+        "calibration", (model.sha256, ARITHMETIC_VERSION, build_identity()), model.label, measure
     )
     values = np.frombuffer(stored, np.float32).reshape(2, -1)
     parts = np.split(values, np.cumsum([matrix.inputs for matrix in matrices])[:-1], axis=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +18,7 @@ from tokenmill.core.packing import Format, PackedMatrix, read_rows
 from tokenmill.core.scratch import Scratch
 
 _NO_ROWS, _NO_VALUES = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
-_WORTH_SHARING = 10**8  # multiplications: about five times the cost of waking a thread
+WORTH_SHARING = 10**8  # multiplications: about five times the cost of waking a thread
 
 Rounded = tuple[np.ndarray, np.ndarray]  # codes, and each row's terms
 
@@ -31,10 +32,10 @@ class CpuOps:
 
     def share(self, count: int, work: int, run: Callable[[int, int, Scratch], None]) -> None:
         """Call `run` on ranges that cover `count` independent items."""
-        if self.helpers is None or work < _WORTH_SHARING:
+        if self.helpers is None or work < WORTH_SHARING:
             return run(0, count, self.scratch)
         pool, scratches = self.helpers
-        shares = min(len(scratches) + 1, count, 2 * work // _WORTH_SHARING)
+        shares = min(len(scratches) + 1, count, 2 * work // WORTH_SHARING)
         own, *others = pairwise(count * i // shares for i in range(shares + 1))
         futures = [pool.submit(run, *part, s) for part, s in zip(others, scratches, strict=False)]
         try:
@@ -76,15 +77,15 @@ class CpuOps:
         else:
             sink, out = linear.ADD, add_to
 
-        def run(start: int, stop: int, scratch: Scratch) -> None:
-            for first, words, column_terms in packed.panels(start, stop, scratch):
-                linear.multiply(codes, terms, words, column_terms, first, kind, 0.0, 0, sink, out)
-
-        if packed.resident and not self.helpers:  # the usual case, without the detour
+        if packed.resident and not self.helpers:  # the usual case, without the detour below
             _, words, column_terms = packed.resident
             linear.multiply(codes, terms, words, column_terms, 0, kind, 0.0, 0, sink, out)
         else:
-            self.share(packed.blocks, len(x) * matrix.size, run)
+            self.share(
+                packed.blocks,
+                len(x) * matrix.size,
+                partial(_multiply, packed, codes, terms, kind, sink, out),
+            )
         return out
 
     def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
@@ -151,3 +152,11 @@ class CpuOps:
         out = self.scratch.get("pooled", len(batch.bounds), x.shape[1])
         row_kernels.reduce_rows(x, batch.bounds, largest, out)
         return out
+
+
+def _multiply(
+    packed: PackedMatrix, codes: np.ndarray, terms: np.ndarray, activation: int, sink: int,
+    out: np.ndarray, start: int, stop: int, scratch: Scratch,
+) -> None:  # fmt: skip
+    for first, words, column_terms in packed.panels(start, stop, scratch):
+        linear.multiply(codes, terms, words, column_terms, first, activation, 0.0, 0, sink, out)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokenmill.core import machine
+from tokenmill.core import cpu, machine
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.batch import Batch, Tokens
 from tokenmill.core.calibration import conditioning
@@ -66,9 +66,10 @@ class Engine:
         )
         self._pool = ThreadPoolExecutor(threads, "tokenmill")
         self._local = threading.local()
+        self._largest_matrix = max(matrix.size for matrix in self.packed)
         self.streamed = not all(matrix.resident for matrix in self.packed.values())
         # Enough rows to repay fetching the weights, and few enough to keep activations in cache.
-        self.batch_tokens = int(os.environ.get("BT", 1024 if self.streamed else 512))
+        self.batch_tokens = 1024 if self.streamed else 512
 
     def map(
         self, sequences: Sequence[Tokens], work: Callable[[CpuOps, Batch, slice], T]
@@ -81,14 +82,18 @@ class Engine:
                 self._local.ops = CpuOps(self.packed, self._attention_format)
                 self._local.helpers = self._pool, [Scratch() for _ in range(self.threads - 1)]
             ops = self._local.ops
-            ops.helpers = self._local.helpers if shared and self.threads > 1 else None
+            batch = Batch(sequences[part])
+            shared = shared and len(batch.ids) * self._largest_matrix >= cpu.WORTH_SHARING
+            ops.helpers = self._local.helpers if shared else None
             with np.errstate(all="ignore"):  # a row that overflows is reported by its caller
-                return work(ops, Batch(sequences[part]), part)
+                return work(ops, batch, part)
 
         # The last few batches would leave most threads idle, so all threads share each of them.
         left_over = len(parts) % self.threads
         alone = len(parts) - (left_over if 2 * left_over <= self.threads else 0)
-        results = list((self._pool.map if self.threads > 1 else map)(run, parts[:alone]))
+        results = list(
+            (self._pool.map if min(self.threads, alone) > 1 else map)(run, parts[:alone])
+        )
         return results + [run(part, shared=True) for part in parts[alone:]]
 
     def _partition(self, lengths: list[int]) -> Iterator[slice]:

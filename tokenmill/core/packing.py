@@ -14,7 +14,8 @@ import numpy as np
 
 from tokenmill.core import cache
 from tokenmill.core.gguf_file import Tensor
-from tokenmill.core.kernels import dequantize, rounding, target
+from tokenmill.core.kernels import dequantize, rounding
+from tokenmill.core.kernels.compiler import build_identity
 from tokenmill.core.kernels.target import BLOCK
 from tokenmill.core.models.parts import Matrix, padded
 from tokenmill.core.models.weights import not_finite
@@ -158,8 +159,7 @@ def pack_in_cache(matrices: Sequence[PackedMatrix], identity: object, label: str
                 file.writelines(piece.data for piece in matrix.packed_bytes(scratch))
 
     format = np.dtype(matrices[0].format)
-    layout = (format.name, target.LINEAR_TILES[format.itemsize], target.SPARE_ADDERS, target.NAME)
-    key = (identity, layout, [packed.matrix.name for packed in matrices])
+    key = (identity, format.name, build_identity(), [packed.matrix.name for packed in matrices])
     try:
         with cache.fetch("weights", key, f"{label}, {8 * format.itemsize} bits", write).open(
             "rb"

@@ -34,7 +34,7 @@ def pool(
             x = layer(ops, x)
         return x[:, :width].copy()
 
-    return np.concatenate([np.zeros((0, width), np.float32), *engine.map(sequences, work)])
+    return np.concatenate(engine.map(sequences, work) or [np.zeros((0, width), np.float32)])
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Aligned buffers that one thread reuses from batch to batch, so that they stay in cache."""
 
+from functools import lru_cache
+
 import numpy as np
-from numpy.typing import DTypeLike
 
 _LINE = 64
 
@@ -16,17 +17,13 @@ def aligned_zeros(size: int) -> np.ndarray:
 class Scratch:
     def __init__(self) -> None:
         self._buffers: dict[str, np.ndarray] = {}
-        self._views: dict[tuple[str, int, DTypeLike], np.ndarray] = {}
+        # A forward pass asks for the same few arrays in every layer.
+        self.get = lru_cache(maxsize=64)(self._view)
 
-    def get(self, role: str, rows: int, width: int, dtype: DTypeLike = np.float32) -> np.ndarray:
+    def _view(self, role: str, rows: int, width: int, dtype: type = np.float32) -> np.ndarray:
         """An array [rows, width] with stale contents. All arrays of one role share memory."""
-        view = self._views.get((role, width, dtype))
-        if view is None or len(view) < rows:
-            row_bytes = width * np.dtype(dtype).itemsize
-            buffer = self._buffers.get(role)
-            if buffer is None or len(buffer) < rows * row_bytes:
-                buffer = self._buffers[role] = aligned_zeros((rows + rows // 8) * row_bytes)
-                self._views = {key: old for key, old in self._views.items() if key[0] != role}
-            view = buffer[: len(buffer) // row_bytes * row_bytes].view(dtype).reshape(-1, width)
-            self._views[role, width, dtype] = view
-        return view[:rows]
+        size = rows * width * np.dtype(dtype).itemsize
+        if role not in self._buffers or len(self._buffers[role]) < size:
+            self._buffers[role] = aligned_zeros(size + size // 8)
+            self.get.cache_clear()
+        return self._buffers[role][:size].view(dtype).reshape(rows, width)

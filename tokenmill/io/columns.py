@@ -150,16 +150,10 @@ def estimate_tokens(table: pa.Table, reading: Reading) -> np.ndarray:
     tokens = np.zeros(len(table), np.int64)
     for name in {*reading.content_columns, reading.second_column} & set(table.column_names):
         column, kind = table[name], kind_of_column(table[name].type)
-        # Through lists, because Arrow's own conversions to NumPy import pandas where it is installed.
         if kind == "text":
-            tokens += (
-                np.array([size or 0 for size in pc.binary_length(column).to_pylist()], np.int64)
-                // BYTES_PER_TOKEN
-            )
+            tokens += pc.binary_length(column).fill_null(0).to_numpy() // BYTES_PER_TOKEN
         elif kind == "ids":
-            tokens += np.array(
-                [size or 0 for size in pc.list_value_length(column).to_pylist()], np.int64
-            )
+            tokens += pc.list_value_length(column).fill_null(0).to_numpy()
         else:
             tokens += column.nbytes // BYTES_PER_TOKEN // max(1, len(table))
     return tokens

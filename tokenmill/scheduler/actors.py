@@ -1,5 +1,6 @@
 """Workers as Ray actors. Import this only inside a `ray_session`."""
 
+import gc
 import os
 import socket
 from concurrent.futures import Future
@@ -60,7 +61,8 @@ class Host:
             machine.check_fit(sum(model.size for model in setup.job.models), 1)
             models = [_on_this_node(model, chunks) for model in setup.job.models]
             self.worker = Worker(setup.job, setup.store, models, setup.threads)
-            _ = self.worker.task.engine
+            self.worker.warm_up()
+            gc.freeze()  # or each full collection walks all of numba and Ray
         except _MissingModelError as missing:
             return str(missing)
         except TokenmillError as error:

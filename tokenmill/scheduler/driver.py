@@ -192,7 +192,7 @@ class Driver:
             seconds_of(self.job, manifest.sources) * len(pending) / len(plan), self.kept_output
         )
         if not on_ray:
-            _ = self.crew.local.task.engine
+            self.crew.local.warm_up()
         began = time.monotonic()
         failed = self._run_shares(shared, on_ray)
 

@@ -12,7 +12,7 @@ from tokenmill.io.manifest import Manifest
 from tokenmill.job import Job
 from tokenmill.workers.shard import Shard
 
-_LONGEST_SECONDS, _SHORTEST_SECONDS, _SHARDS_IN_SMALL_JOB = 60.0, 0.5, 64
+_LONGEST_SECONDS, _SHORTEST_SECONDS, _SHARDS_IN_SMALL_JOB = 60.0, 2.0, 64
 _SHARD_BYTES = 32 << 20  # of input, which a worker holds whole
 _TOKENS_PER_ROW, _BYTES_PER_ROW = 4, 256  # what even an empty row costs
 

@@ -13,7 +13,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 from tokenmill.core import cache
 from tokenmill.errors import RequestError
@@ -39,6 +38,8 @@ def caller_has_ray() -> bool:
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """While this lasts, any Ray node that this process starts stays on loopback."""
+    from unittest import mock
+
     root = (
         tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
     )
@@ -53,10 +54,12 @@ def loopback_only() -> Iterator[None]:
 
         if not imported_before:  # leave it as the caller would have found it
             ray_constants.ENABLE_RAY_CLUSTER = sys.platform == "linux"
-        # Both are private to Ray, and `patch` fails if either has gone. The API server is what
+        # These are private to Ray, and `patch` fails if one has gone. The API server is what
         # makes the metadata requests, and no setting turns it off.
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.enter_context(mock.patch.object(node.Node, "start_api_server", return_value=None))
+        for idle in ("start_monitor", "start_log_monitor"):  # nothing here scales, or shows logs
+            stack.enter_context(mock.patch.object(node.Node, idle, return_value=None))
         yield
 
 

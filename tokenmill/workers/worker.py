@@ -22,6 +22,7 @@ from tokenmill.io.store import Receipt, Store
 from tokenmill.job import Job
 from tokenmill.workers.shard import PartBuilder, Shard, ShardRows
 from tokenmill.workers.tasks import make_task
+from tokenmill.workers.tasks.base import Rows
 from tokenmill.workers.tasks.perplexity import PerplexityTask
 
 # How the windows of a joined corpus are staged.
@@ -48,6 +49,16 @@ class Worker:
         )  # what shards cover
         self.advance: Callable[[int, int], None] = lambda rows, tokens: None
         self._long_row: tuple[object, Passage | RowError] | None = None
+
+    def warm_up(self) -> None:
+        """Load the weights, the kernels and the tokenizer, so that faults show at the start."""
+        row = [0, 0] if self.job.reading.input_type == "ids" or self.job.joined else "a b"
+        self.task.compute(
+            Rows(
+                [row],
+                [1 if self.job.joined else row] if self.corpus.reading.second_column else None,
+            )
+        )
 
     def ping(self) -> None:
         pass

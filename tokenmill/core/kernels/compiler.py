@@ -37,7 +37,8 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @memoize
-def _build_identity() -> tuple[object, ...]:
+def build_identity() -> tuple[object, ...]:
+    """All that the kernels' machine code, and so their layouts and results, depend on."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     versions = (sys.version, numba.__version__, llvmlite.__version__)
     return hashlib.sha256(sources).hexdigest(), versions, target.CPU, target.FEATURES
@@ -56,5 +57,5 @@ class _MachineCode(NullCache):
             compiled.append(self.dispatcher._compiler.compile(tuple(signature), None))
             return bytes(serialize.dumps(compiled[0]._reduce()))
 
-        code = cache.fetch_bytes("kernel", (name, str(signature), _build_identity()), name, build)
+        code = cache.fetch_bytes("kernel", (name, str(signature), build_identity()), name, build)
         return compiled[0] if compiled else CompileResult._rebuild(context, *pickle.loads(code))

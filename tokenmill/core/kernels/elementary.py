@@ -1,9 +1,11 @@
 """Exponentials and activations, from minimax polynomials.
 
-`rough` selects shorter polynomials, good to 1e-4, where coarser rounding follows anyway.
+`rough` selects cheaper approximations, good to 6e-4, where coarser rounding follows anyway.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from tokenmill.core.kernels.compiler import inline
 from tokenmill.core.kernels.memory import ROUNDER
@@ -13,6 +15,7 @@ from tokenmill.core.kernels.vector import (
     fma,
     from_bits,
     halves,
+    look_up,
     magnitude,
     maximum,
     minimum,
@@ -28,9 +31,8 @@ IDENTITY, GELU, GELU_TANH, SILU, RELU, TANH, CLAMPED_SILU = range(len(ACTIVATION
 # 2**x on [-1/2, 1/2]. Relative errors: 9e-8 and 1e-4.
 _EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)
 _ROUGH_EXP2 = (1.0, 0.693282966, 0.242211129, 0.0550087441)
-# log2 of the normal distribution's tail beyond x >= 0. GELU's absolute errors: 5e-7 and 9e-5.
+# log2 of the normal distribution's tail beyond x >= 0. GELU's absolute error: 5e-7.
 _TAIL = (-1.0, -1.15100054, -0.459595844, -0.052146632, 0.00719871847, -0.000488102137)
-_ROUGH_TAIL = (-1.0, -1.14091646, -0.488260486, -0.0276291415)
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 
 
@@ -44,12 +46,45 @@ def exp2(x: Floats, rough: bool) -> Floats:
     return from_bits(bits(mantissa) + (bits(shifted) << 23))
 
 
+def _parabolas(function: Callable[[float], float], spacing: float) -> tuple[tuple[float, ...], ...]:
+    """Coefficients for 16 pieces of `function(x) - x`, around multiples of `spacing`.
+
+    Each piece passes through three Chebyshev points, and the last is 0.
+    """
+    pieces = []
+    for piece in range(15):
+        low, high = max(0, piece - 0.5) * spacing, (piece + 0.5) * spacing
+        a, b, c = (low + (high - low) * share for share in (0.067, 0.5, 0.933))
+        slope = (function(b) - function(a)) / (b - a)
+        bend = ((function(c) - function(b)) / (c - b) - slope) / (c - a)
+        pieces.append((function(a) - slope * a + bend * a * b, slope - bend * (a + b) - 1, bend))
+    return tuple(zip(*pieces, (0.0, 0.0, 0.0), strict=True))
+
+
+_GELU_PIECES = _parabolas(lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2, 0.25)
+_GELU_TANH_PIECES = _parabolas(
+    lambda x: x / (1 + 2 ** (-_TANH_SLOPE * (x + 0.044715 * x**3))), 0.25
+)
+
+
+@inline
+def _rough_gelu(x: Floats, pieces: Any) -> Floats:
+    """GELU differs from ReLU by a bump that depends on |x| alone, and is under 6e-4 past 3.6."""
+    size = minimum(3.75, magnitude(x))
+    piece = bits(size + ROUNDER / 4)
+    slope = fma(look_up(pieces[2], piece), size, look_up(pieces[1], piece))
+    return fma(slope, size, look_up(pieces[0], piece)) + maximum(0.0, x)
+
+
 @inline
 def activate(x: Floats, kind: int, rough: bool) -> Floats:
+    if rough and kind == GELU:
+        return _rough_gelu(x, _GELU_PIECES)
+    if rough and kind == GELU_TANH:
+        return _rough_gelu(x, _GELU_TANH_PIECES)
     if kind == GELU:
         size = magnitude(x)
-        tail = polynomial(size, _ROUGH_TAIL) if rough else polynomial(size, _TAIL)
-        return fma(size * -1.0, exp2(tail, rough), maximum(0.0, x))
+        return fma(size * -1.0, exp2(polynomial(size, _TAIL), False), maximum(0.0, x))
     if kind == RELU:
         return maximum(0.0, x)
     if kind == IDENTITY:

@@ -17,7 +17,7 @@ from tokenmill.core.kernels.memory import (
 )
 from tokenmill.core.kernels.rounding import BIAS, OFFSET, STEP
 from tokenmill.core.kernels.target import BLOCK, LANES, LINEAR_TILES
-from tokenmill.core.kernels.tile import linear_tile, panel_width, tile_rows, uses_pairs
+from tokenmill.core.kernels.tile import half_tile, linear_tile, panel_width, tile_rows, uses_pairs
 from tokenmill.core.kernels.vector import (
     Floats,
     bits,
@@ -97,11 +97,14 @@ def multiply(
                 # Each tile fetches its share of the next block of weights.
                 if tiles > 2:
                     for _ in range(lines_ahead):
-                        prefetch(upcoming)
+                        prefetch(upcoming, 2)
                         upcoming = at(upcoming, LANES)
                 for j in range(0, BLOCK, across):
-                    panel = at(block, j * steps)
-                    linear_tile(at(sums, j), BLOCK, row(codes, i), steps, 1, panel, across, steps)
+                    x, panel = row(codes, i), at(block, j * steps)
+                    if rows - i > height // 2:
+                        linear_tile(at(sums, j), BLOCK, x, steps, 1, panel, across, steps)
+                    else:
+                        half_tile(at(sums, j), BLOCK, x, steps, 1, panel, across, steps)
 
                 terms = row(column_terms, column // BLOCK)
                 column_steps, bias = (

@@ -30,6 +30,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 # Adding this to a float leaves its nearest integer in the low bits.
 ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = (0x4B400000 * 0x101) & 0xFFFFFFFF  # what it leaves in a word of four bytes
 BYTE_ZERO = 128  # byte codes are unsigned, as the dot instruction wants them
 
 
@@ -158,8 +159,17 @@ def store_codes(_: Any, codes: Any, offset: Any, x: Any, factor: Any) -> Any:
 
     def body(builder: ir.IRBuilder, base: Any, index: Any, value: Any, scale: Any) -> None:
         value = _rounded(builder, value, scale, size)
-        if size < 4:
-            value = builder.trunc(value, ir.VectorType(ir.IntType(8 * size), x.lanes))
+        if size == 2:
+            value = builder.trunc(value, ir.VectorType(ir.IntType(16), x.lanes))
+        elif size == 1:  # a word takes a lane from each quarter, which needs no shuffle
+            count = x.lanes // 4
+            words = ir.VectorType(I32, count)
+            quarters = [
+                shuffle(builder, value, value, range(i * count, (i + 1) * count)) for i in range(4)
+            ]
+            value = builder.sub(quarters[0], words([_ROUNDER_BITS] * count))
+            for i in (1, 2, 3):
+                value = builder.add(value, builder.shl(quarters[i], words([8 * i] * count)))
         _put(builder, base, index, value)
 
     return emit(types.none, (codes, types.int64, x, _factor_type(factor)), body)
@@ -209,12 +219,12 @@ def transpose(_: Any, source: Any, stride: Any, rows: Any, out: Any, out_stride:
     return emit(types.none, (source, types.int64, types.int64, out, types.int64), body)
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Ask for a line to be brought into the level 2 cache. Any address is safe."""
-    line = builder.bitcast(pointer, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, pointer: Any, level: Any) -> Any:
+    """Ask for a line to be brought into the cache of that level. Any address is safe."""
 
+    def body(builder: ir.IRBuilder, place: ir.Value, _: Any) -> None:
+        line, locality = builder.bitcast(place, cgutils.voidptr_t), I32(4 - level.literal_value)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), locality, I32(1))
 
-@intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    return emit(types.none, (pointer,), emit_prefetch)
+    return emit(types.none, (pointer, level), body)

@@ -20,13 +20,14 @@ from tokenmill.core.kernels.memory import (
     by_format,
     load,
     per_word,
+    prefetch,
     row,
     stack_floats,
     store,
     store_codes,
     transpose,
 )
-from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.kernels.target import BLOCK, GROUP_FLOATS, LANES
 from tokenmill.core.kernels.tile import pair_products, panel_width, uses_pairs
 from tokenmill.core.kernels.vector import (
     bits,
@@ -41,9 +42,9 @@ from tokenmill.core.kernels.vector import (
 
 MAX_WIDTH = 65536  # the summed dimension; 65536 x 255 x 127 still fits an int32
 # Rounding adds at most sqrt(MAX_WIDTH) / 2 to the norm, and 46128**2 < 2**31.
-_LARGEST_NORM = np.float32(46000)
+_PER_NORM = np.float32(1 / 46000)
 SMALLEST_STEP = np.float32(1e-30)
-_largest_code = by_format(float32=1.0, int16=16383.0, uint8=127.0)
+_PER_SHORT, _PER_BYTE = np.float32(1 / 16383), np.float32(1 / 127)
 
 # Rows of `terms`, which has a column for each row of codes. An offset is an int32.
 STEP, OFFSET, BIAS = range(3)
@@ -52,34 +53,25 @@ GAIN, SHIFT = range(2)
 
 
 @inline
-def _round_row(
-    x: Pointer, width: int, channels: Array, rotated: Pointer, codes: Pointer
-) -> np.float32:
-    """Write the codes of one row and return their step."""
-    step = np.float32(1)
+def _rotate(x: Pointer, width: int, channels: Array, rotated: Pointer) -> np.float32:
+    """Returns the largest magnitude."""
+    gain, shift, largest = row(channels, GAIN), row(channels, SHIFT), bits(splat(0.0, BLOCK))
+    for j in range(0, width, BLOCK):
+        v = hadamard(fma(load(x, j, BLOCK), load(gain, j, BLOCK), load(shift, j, BLOCK)))
+        largest = maximum(largest, bits(magnitude(v)))
+        store(rotated, j, v)
+    return peak(largest)
+
+
+@inline
+def _step_by_norm(x: Pointer, width: int) -> np.float32:
     squares = splat(0.0, BLOCK)
     largest = bits(squares)
-    if per_word(codes) == 4:
-        gain, shift = row(channels, GAIN), row(channels, SHIFT)
-        for j in range(0, width, BLOCK):
-            v = hadamard(fma(load(x, j, BLOCK), load(gain, j, BLOCK), load(shift, j, BLOCK)))
-            largest = maximum(largest, bits(magnitude(v)))
-            store(rotated, j, v)
-        x = rotated
-        step = peak(largest) / _largest_code(codes) + SMALLEST_STEP
-    elif per_word(codes) == 2:
-        for j in range(0, width, BLOCK):
-            v = load(x, j, BLOCK)
-            squares = fma(v, v, squares)
-            largest = maximum(largest, bits(magnitude(v)))
-        step = peak(largest) / _largest_code(codes) + SMALLEST_STEP
-        by_norm = math.sqrt(total(squares)) / _LARGEST_NORM
-        if by_norm > step:
-            step = by_norm
-    factor = np.float32(1) / step
     for j in range(0, width, BLOCK):
-        store_codes(codes, j, load(x, j, BLOCK), factor)
-    return step
+        v = load(x, j, BLOCK)
+        squares, largest = fma(v, v, squares), maximum(largest, bits(magnitude(v)))
+    by_peak, by_norm = peak(largest) * _PER_SHORT, math.sqrt(total(squares)) * _PER_NORM
+    return by_norm if by_norm > by_peak else by_peak
 
 
 @kernel
@@ -87,8 +79,23 @@ def round_rows(x: Array, channels: Array, codes: Array, terms: Array) -> None:
     """x [rows, width] -> codes [rows, width], and each row's step and offset."""
     rows, width = x.shape
     rotated, offsets = stack_floats(MAX_WIDTH), as_words(row(terms, OFFSET))
-    for i in range(rows):
-        terms[STEP, i] = _round_row(row(x, i), width, channels, rotated, row(codes, i))
+    steps, group = row(terms, STEP), max(1, GROUP_FLOATS // width)
+    for first in range(0, rows, group):
+        for i in range(first, min(first + group, rows)):
+            if per_word(codes) == 4:
+                largest = _rotate(row(x, i), width, channels, at(rotated, (i - first) * width))
+                steps[i] = largest * _PER_BYTE + SMALLEST_STEP
+            elif per_word(codes) == 2:
+                steps[i] = _step_by_norm(row(x, i), width) + SMALLEST_STEP
+            else:
+                steps[i] = 1
+        for i in range(first, min(first + group, rows)):
+            values = at(rotated, (i - first) * width) if per_word(codes) == 4 else row(x, i)
+            factor = np.float32(1) / steps[i]
+            for j in range(0, width, BLOCK):
+                store_codes(row(codes, i), j, load(values, j, BLOCK), factor)
+                for line in range(j, j + BLOCK, LANES):
+                    prefetch(at(row(x, i + group), line), 1)
     if uses_pairs(codes):
         for i in range(rows):
             offsets[i] = pair_products(row(codes, i), width // 2)

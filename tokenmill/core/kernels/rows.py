@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from tokenmill.core.kernels.compiler import kernel
-from tokenmill.core.kernels.memory import Array, at, load, row, store
-from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.kernels.memory import Array, at, load, prefetch, row, stack_floats, store
+from tokenmill.core.kernels.target import BLOCK, GROUP_FLOATS, LANES
 from tokenmill.core.kernels.vector import fma, lane_numbers, maximum, splat, total, where
 
 # Rows of a norm's `affine`.
 WEIGHT, BIAS = range(2)
+_MOST_IN_GROUP = GROUP_FLOATS // BLOCK
+_ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 @kernel
@@ -21,26 +23,37 @@ def normalize(
     padded, count = x.shape[1], np.float32(width)
     weight, bias = row(affine, WEIGHT), row(affine, BIAS)
     in_last_block = lane_numbers(BLOCK) < width - (padded - BLOCK)
-    for i in range(len(x)):
-        values, mean = row(x, i), np.float32(0)
-        if centre:
+    means, factors = stack_floats(_MOST_IN_GROUP), stack_floats(_MOST_IN_GROUP)
+    group = max(1, GROUP_FLOATS // padded)
+    for first in range(0, len(x), group):
+        live = min(group, len(x) - first)
+        for r in range(live):
             sums = splat(0.0, BLOCK)
+            for j in range(0, padded if centre else 0, BLOCK):
+                sums += load(row(x, first + r), j, BLOCK)
+            means[r] = total(sums) / count
+        for r in range(live):
+            values = row(x, first + r)
+            deviation = where(in_last_block, load(values, padded - BLOCK, BLOCK) - means[r], 0.0)
+            squares = deviation * deviation
+            for j in range(0, padded - BLOCK, BLOCK):
+                deviation = load(values, j, BLOCK) - means[r]
+                squares = fma(deviation, deviation, squares)
+            variance = total(squares) / count
+            # Multiplying by 0 turns an overflow into NaN, which is reported, instead of zeros.
+            factors[r] = _ONE / math.sqrt(variance + np.float32(epsilon)) + variance * _ZERO
+        for r in range(live):
+            values, result, mean, factor = (
+                row(x, first + r),
+                row(out, first + r),
+                means[r],
+                factors[r],
+            )
             for j in range(0, padded, BLOCK):
-                sums += load(values, j, BLOCK)
-            mean = total(sums) / count
-        deviation = where(in_last_block, load(values, padded - BLOCK, BLOCK) - mean, 0.0)
-        squares = deviation * deviation
-        for j in range(0, padded - BLOCK, BLOCK):
-            deviation = load(values, j, BLOCK) - mean
-            squares = fma(deviation, deviation, squares)
-        variance = total(squares) / count
-        # Multiplying by 0 turns an overflow into NaN, which is reported, instead of zeros.
-        factor = np.float32(1) / math.sqrt(variance + np.float32(epsilon)) + variance * np.float32(
-            0
-        )
-        for j in range(0, padded, BLOCK):
-            scaled = (load(values, j, BLOCK) - mean) * factor
-            store(row(out, i), j, fma(scaled, load(weight, j, BLOCK), load(bias, j, BLOCK)))
+                scaled = (load(values, j, BLOCK) - mean) * factor
+                store(result, j, fma(scaled, load(weight, j, BLOCK), load(bias, j, BLOCK)))
+                for line in range(j, j + BLOCK, LANES):
+                    prefetch(at(values, group * padded + line), 1)
 
 
 @kernel

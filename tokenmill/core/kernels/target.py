@@ -10,6 +10,9 @@ from numba.core import codegen, config
 
 LANES = 16  # logical lanes on every CPU, so that float sums run in one order
 BLOCK = 64  # widths are padded to this; an epilogue and a rotation work on one block
+# A pass over a row ends in a slow sum across lanes. Kernels make each pass over this many floats'
+# worth of rows before the next, so that those waits overlap while the rows stay in level 1.
+GROUP_FLOATS = 3072
 
 CPU: str = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES: str = (

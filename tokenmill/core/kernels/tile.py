@@ -142,6 +142,9 @@ def _tile_product(tile_for: Callable[[int], Tile], winograd: bool = False) -> An
 
 
 linear_tile = _tile_product(LINEAR_TILES.__getitem__, winograd=target.SPARE_ADDERS)
+half_tile = _tile_product(
+    lambda size: LINEAR_TILES[size]._replace(rows=LINEAR_TILES[size].rows // 2), target.SPARE_ADDERS
+)
 score_tile = _tile_product(lambda _: target.SCORE_TILE)
 mix_tile = _tile_product(lambda _: target.MIX_TILE)
 

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from tokenmill.core.kernels.target import AVX2, AVX512, LANES, NATIVE_LANES
+
 Floats: TypeAlias = Any
 Ints: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., ir.Value]
@@ -234,14 +236,62 @@ def peak(_: Any, x: Any) -> Any:
 
 @intrinsic
 def hadamard(_: Any, x: Any) -> Any:
-    """The unnormalised Walsh-Hadamard transform across the lanes."""
+    """An unnormalised Walsh-Hadamard transform of 64 lanes, with its outputs in a fixed shuffle."""
+    # Each pattern trades one bit of the lane number with the choice between two vectors.
+    in_quads = [
+        [4 * q + i + LANES * s for q in range(4) for s in (0, 1) for i in p]
+        for p in ((0, 2), (1, 3))
+    ]
+    of_quads = [
+        [4 * q + i + LANES * s for s in (0, 1) for q in p for i in range(4)]
+        for p in ((0, 2), (1, 3))
+    ]
 
     def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        lanes = range(x.lanes)
-        for distance in (1 << stage for stage in range(x.lanes.bit_length() - 1)):
-            partner = shuffle(builder, value, value, [lane ^ distance for lane in lanes])
-            signs = x.llvm([-1.0 if lane & distance else 1.0 for lane in lanes])
-            value = call_lanewise(builder, "fmuladd", value, signs, partner)
-        return value
+        def butterfly(a: ir.Value, b: ir.Value) -> list[ir.Value]:
+            return [builder.fadd(a, b), builder.fsub(a, b)]
+
+        pairs = []
+        for half in _halves(builder, value):
+            pair = butterfly(*_halves(builder, half))
+            for patterns in (in_quads, in_quads, of_quads, of_quads):
+                pair = butterfly(*(shuffle(builder, *pair, lanes) for lanes in patterns))
+            pairs.append(shuffle(builder, *pair, range(2 * LANES)))
+        return shuffle(builder, *butterfly(*pairs), range(4 * LANES))
 
     return emit(x, (x,), body)
+
+
+@intrinsic
+def look_up(_: Any, table: Any, indices: Any) -> Any:
+    """Entries of a tuple of 16 floats, by the low four bits of each index."""
+    floats, native = Vector(types.float32, indices.lanes), ir.VectorType(F32, NATIVE_LANES)
+
+    def body(b: ir.IRBuilder, entries: ir.Value, index: ir.Value) -> ir.Value:
+        values = ir.VectorType(F32, LANES)(None)
+        for lane, entry in enumerate(cgutils.unpack_tuple(b, entries)):
+            values = b.insert_element(values, b.fptrunc(entry, F32), I32(lane))
+        return pick(b, values, index)
+
+    def pick(b: ir.IRBuilder, values: ir.Value, index: ir.Value) -> ir.Value:
+        lanes = index.type.count
+        if lanes > NATIVE_LANES:
+            return shuffle(b, *(pick(b, values, half) for half in _halves(b, index)), range(lanes))
+        if AVX512:
+            return call(b, "llvm.x86.avx512.permvar.sf.512", native, values, index)
+        if AVX2:
+            low, high = (
+                call(b, "llvm.x86.avx2.permps", native, half, index) for half in _halves(b, values)
+            )
+            return b.select(
+                _less(b, b.shl(index, index.type([28] * lanes)), index.type(None)), high, low
+            )
+        picked = native(None)
+        for lane in map(I32, range(lanes)):
+            entry = b.extract_element(
+                values, b.and_(b.extract_element(index, lane), I32(LANES - 1))
+            )
+            picked = b.insert_element(picked, entry, lane)
+        return picked
+
+    return emit(floats, (table, indices), body)

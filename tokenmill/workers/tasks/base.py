@@ -87,4 +87,4 @@ def matrix_rows(matrix: np.ndarray) -> pa.Array:
 
 def numbers(column: pa.ChunkedArray) -> np.ndarray:
     """As float64, with NaN for null."""
-    return np.array(column.to_pylist(), np.float64)
+    return np.array(column.to_numpy(), np.float64)
