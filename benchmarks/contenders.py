@@ -17,7 +17,7 @@ from measuring import MemoryWatch
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 LAYOUTS = ((1, 2), (2, 1))  # processes, threads in each
-REPEATS = 2  # the best counts, for every contender
+STEADY_SECONDS = 6  # the least that a contender is timed for
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 
 
@@ -128,29 +128,28 @@ def run_peer(python: Path, peer: str, works: list[Workload]) -> list[Result]:
             if not all(process.stdout.readline() for process in running):
                 raise RuntimeError(f"{peer} failed; see {log.name}")
             for work, corpus, results in zip(works, corpora, found, strict=True):
-                for _ in range(REPEATS):
-                    began = time.perf_counter()
+                began, passes = time.perf_counter(), 0
+                while (seconds := time.perf_counter() - began) < STEADY_SECONDS:
                     for part, process in enumerate(running):
                         request = [str(corpus), part, processes, str(work.folder / f"{part}.npy")]
                         print(json.dumps(request), file=process.stdin, flush=True)
                     for process in running:
                         process.stdout.readline()
-                    rate = work.tokens / (time.perf_counter() - began)
-                    parts = [np.load(work.folder / f"{part}.npy") for part in range(processes)]
-                    values = np.concatenate(parts)
-                    for part, own in enumerate(parts):
-                        values[part::processes] = own
-                    answer = (
-                        values if work.task == "embed" else float(np.exp(values.mean(dtype=float)))
-                    )
-                    results.append(Result(rate, f"{processes} x {threads}", memory.total, answer))
+                    passes += 1
+                parts = [np.load(work.folder / f"{part}.npy") for part in range(processes)]
+                values = np.concatenate(parts)
+                for part, own in enumerate(parts):
+                    values[part::processes] = own
+                answer = values if work.task == "embed" else float(np.exp(values.mean(dtype=float)))
+                rate = passes * work.tokens / seconds
+                results.append(Result(rate, f"{processes} x {threads}", memory.total, answer))
             for process in running:
                 process.communicate()
     return [best(results) for results in found]
 
 
 def quantized(tools: Path, model: str, folder: Path, kind: str) -> Path:
-    whole, path = folder / "f32.gguf", folder / f"{kind}.gguf"
+    whole, path = folder / "whole.gguf", folder / f"{kind}.gguf"
     if not whole.exists():
         tokenmill("convert", model, "-o", whole, "--type", "f32")
     if not path.exists():

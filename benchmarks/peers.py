@@ -12,7 +12,15 @@ import time
 from pathlib import Path
 
 import numpy as np
-from contenders import Result, Workload, best, run_llama_cpp, run_peer, run_tokenmill
+from contenders import (
+    STEADY_SECONDS,
+    Result,
+    Workload,
+    best,
+    run_llama_cpp,
+    run_peer,
+    run_tokenmill,
+)
 from measuring import GPT2, MINILM, SMOLLM, paragraphs, sentences, verdict
 
 from tokenmill.core.model_file import open_model
@@ -31,7 +39,6 @@ PEERS = {
     "smol": ["transformers bf16", "OpenVINO bf16", "OpenVINO int8"],
     "gpt2": ["transformers bf16", "OpenVINO bf16", "OpenVINO int8"],
 }
-STEADY_SECONDS = 10
 
 
 def workloads(data: Path, folder: Path) -> dict[str, list[Workload]]:
@@ -99,11 +106,9 @@ def measure(
                 for layout in ((0, 2), (2, 1))
             ]
             own[f"tokenmill {runs[0].precision}"] = best(runs)
-            if work is works[0] and precision == "auto":
-                own["tokenmill, two workers"], own["tokenmill, one worker"] = (
-                    runs[1],
-                    run_tokenmill(work, precision, 1, 1, STEADY_SECONDS / 2),
-                )
+        if key == "minilm" and work is works[0]:  # longer, as the two start a moment apart
+            own["tokenmill, two workers"] = run_tokenmill(work, "auto", 2, 1, 5 * STEADY_SECONDS)
+            own["tokenmill, one worker"] = run_tokenmill(work, "auto", 1, 1, 2 * STEADY_SECONDS)
         if key == "minilm":
             run_tokenmill(work, "high", 0, 2, avx2=True)  # compiles
             own["tokenmill high, AVX2"] = run_tokenmill(
@@ -158,6 +163,8 @@ def targets(work: str, rows: dict[str, dict]) -> list[str]:
         checks = [
             ("high / transformers bf16", high / peers["transformers bf16"], 1.4),
             ("high / llama-perplexity", high / peers["llama.cpp"], 2),
+            ("high / OpenVINO bf16", high / peers["OpenVINO bf16"], 1.15),
+            ("fast / OpenVINO bf16", fast / peers["OpenVINO bf16"], 2),
             ("high / fastest peer", high / fastest, 1.15),
             ("fast / fastest peer", fast / fastest, 2),
         ]
@@ -193,7 +200,8 @@ def table(work: str, rows: dict[str, dict]) -> list[str]:
     fastest = max(row["rate"] for name, row in rows.items() if not name.startswith("tokenmill"))
     scores = "transformers bf16" in rows
     lines = [
-        f"| {work} | Tokens/s | Ratio | {'Error' if scores else 'Worst cosine'} | Peak MB | Of limit | Layout |",
+        f"| {work} | Tokens/s | Ratio | {'Error' if scores else 'Worst cosine'} | Peak MB | Of "
+        "limit | Layout |",
         "|---|--:|--:|--:|--:|--:|---|",
     ]
     for name, row in sorted(rows.items(), key=lambda item: -item[1]["rate"]):
@@ -207,7 +215,8 @@ def table(work: str, rows: dict[str, dict]) -> list[str]:
         share = f"{row['share']:.0%}" if row["share"] else ""
         if "worker" not in name:
             lines.append(
-                f"| {name} | {row['rate']:,.0f} | {row['rate'] / fastest:.2f} | {error} | {row['MB']:,.0f} | {share} | {row['layout']} |"
+                f"| {name} | {row['rate']:,.0f} | {row['rate'] / fastest:.2f} | {error} | "
+                f"{row['MB']:,.0f} | {share} | {row['layout']} |"
             )
     return [*lines, ""]
 
@@ -217,16 +226,21 @@ def chart(results: dict[str, dict[str, dict]]) -> str:
     for work, rows in results.items():
         shown = {name: row["rate"] for name, row in rows.items() if "," not in name}
         shapes.append(
-            f'<text x="10" y="{(y := y + 26)}" font-weight="bold">{html.escape(work)}, tokens a second</text>'
+            f'<text x="10" y="{(y := y + 26)}" font-weight="bold">{html.escape(work)}, tokens a '
+            "second</text>"
         )
         for name, rate in sorted(shown.items(), key=lambda item: -item[1]):
             y, width = y + 18, 400 * rate / max(shown.values())
             colour = "#2f6fb3" if name.startswith("tokenmill") else "#aab2ba"
             shapes.append(f'<text x="195" y="{y}" text-anchor="end">{html.escape(name)}</text>')
             shapes.append(
-                f'<rect x="200" y="{y - 11}" width="{width:.0f}" height="14" fill="{colour}"/><text x="{205 + width:.0f}" y="{y}">{rate:,.0f}</text>'
+                f'<rect x="200" y="{y - 11}" width="{width:.0f}" height="14" '
+                f'fill="{colour}"/><text x="{205 + width:.0f}" y="{y}">{rate:,.0f}</text>'
             )
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="670" height="{y + 16}" font-family="sans-serif" font-size="12">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="670" height="{y + 16}" '
+        'font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
 
 

@@ -19,7 +19,10 @@ def corpus(tmp_path):
 
 
 def test_help_and_import_load_nothing_heavy():
-    script = "import sys, tokenmill.cli; assert not {'ray', 'numba', 'numpy', 'pyarrow'} & set(sys.modules)"
+    script = (
+        "import sys, tokenmill.cli; assert not {'ray', 'numba', 'numpy', 'pyarrow'} & "
+        "set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert "perplexity" in cli("--help").stdout
 

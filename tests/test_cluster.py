@@ -158,7 +158,8 @@ rows = ["fig", "owl", "elk"]
 right = tokenmill.load({BERT!r}).embed(rows)
 assert tokenmill.embed(rows, {BERT!r}, workers=1).table["embedding"].to_pylist() == right.tolist()
 data = ray.data.from_items([{{"text": row}} for row in rows], override_num_blocks=1)
-mapped = data.map_batches(tokenmill.Model, fn_constructor_args=[{BERT!r}], batch_size=2, compute=ray.data.ActorPoolStrategy(size=1))
+options = dict(batch_size=2, compute=ray.data.ActorPoolStrategy(size=1))
+mapped = data.map_batches(tokenmill.Model, fn_constructor_args=[{BERT!r}], **options)
 numpy.testing.assert_array_equal([row["embedding"] for row in mapped.take_all()], right)
 """
     done = subprocess.run(

@@ -147,7 +147,7 @@ def test_repeated_texts_are_computed_once(monkeypatch, long):
         Embedder, "embed", lambda self, values: (computed.extend(values), embed(self, values))[1]
     )
     table = tokenmill.embed(rows, BERT, shard_rows=9000, long=long).table
-    assert len(computed) == 52
+    assert [computed.count(text) for text in distinct] == [1] * 52
     once = tokenmill.embed(distinct, BERT, long=long).table.to_pylist()
     right = [
         (i, r["embedding"])
@@ -314,3 +314,10 @@ def test_auto_keeps_eight_bits_only_where_they_are_accurate(tmp_path, monkeypatc
         > 0.9995
     )
     assert tokenmill.embed(["another corpus"], model).accuracy == summary.accuracy
+
+
+def test_chunking_a_huge_document_takes_memory_in_proportion():
+    document = " ".join(texts(30_000))
+    table = tokenmill.embed([document, None], BERT, long="chunk").table
+    assert "".join(table["text"].to_pylist()[:-1]) == document
+    assert pa.default_memory_pool().max_memory() < 2**30 < len(table) * len(document)

@@ -196,7 +196,8 @@ def test_narrower_instruction_sets(name):
     script = (
         "import sys, pytest; from tokenmill.core.kernels import target\n"
         f"assert target.NAME == {name!r}\n"
-        f"sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', '-k', 'not narrower', {__file__!r}]))"
+        "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', '-k', 'not narrower', "
+        f"{__file__!r}]))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False

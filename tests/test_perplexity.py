@@ -28,7 +28,7 @@ from tokenmill.core.windows import lay_windows
 
 @cache
 def log_probabilities(path, history):
-    """Float64, from the last hidden state. The forward pass has its own tests against transformers."""
+    """Float64, from the last hidden state. Other tests check that against transformers."""
     model, matrix = loaded(path)
     logits = model.embed([list(history)])[0].astype(float) @ matrix.T
     return logits - np.log(np.exp(logits).sum())

@@ -119,7 +119,7 @@ def test_a_job_stays_on_loopback_and_leaves_no_process_when_stopped(tmp_path, st
 
 
 def test_a_row_that_kills_its_worker_is_isolated(tmp_path):
-    """The caller has imported Ray first, and runs two jobs. Its tokenizer function runs on the workers."""
+    """The caller imports Ray first, and runs two jobs. Its tokenizer runs on the workers."""
     script = f"""
 import os, ray, tokenmill
 from ray._private import ray_constants

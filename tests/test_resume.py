@@ -176,7 +176,7 @@ def test_a_row_that_raises_is_isolated_and_a_fault_in_all_rows_is_not_blamed_on_
 
 
 def test_a_stored_output_of_format_1_opens(tmp_path):
-    """fixtures/format-1 is the output of: tokenmill.embed(["fig", None], bert.gguf, OUT, precision="exact")."""
+    """fixtures/format-1 embeds the rows "fig" and None with the tiny bert.gguf, at exact."""
     stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "out")
     status = cli_json("status", stored)
     assert (status["state"], status["rows"], status["failed_rows"]) == ("done", 2, 1)

@@ -125,7 +125,8 @@ def kind_of_work(task: str, models: Sequence[ModelFile], options: Options) -> st
     for name in options.given():
         if kind not in DECLARATIONS[name].tasks and name != "report":
             raise RequestError(
-                f"{flag(name)} does not apply to comparing {'embedding' if kind == 'embed' else 'language'} models."
+                f"{flag(name)} does not apply to comparing "
+                f"{'embedding' if kind == 'embed' else 'language'} models."
             )
     return kind
 
@@ -148,7 +149,8 @@ def make_job(
     if isinstance(settings, ScoreSettings):
         if reading.input_type == "chat" and (settings.joined or reading.second_column):
             raise RequestError(
-                "Chat rows are scored one by one and whole; use --chat-turns assistant to leave out the prompts."
+                "Chat rows are scored one by one and whole; use --chat-turns assistant to leave "
+                "out the prompts."
             )
         if settings.chat_turns == "assistant" and reading.input_type != "chat":
             raise RequestError(
@@ -187,7 +189,8 @@ def _check_comparable(
             same = base.splitter.same_tokens(other.splitter)
         if not same:
             raise RequestError(
-                f"{other.label} and {base.label} have different vocabularies, so they cannot be compared token by token."
+                f"{other.label} and {base.label} have different vocabularies, so they cannot be "
+                "compared token by token."
             )
         # Each candidate runs with the base's settings, and must be able to.
         if isinstance(settings, ScoreSettings):

@@ -27,8 +27,10 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         return
     if summary.get("state", "done") != "done":
         yield (
-            f"{summary['state'].title()}: {summary['rows']:,} of {summary['rows_total']:,} rows and "
-            f"{summary['shards_done']:,} of {summary['shards']:,} shards are done; {summary['failed_rows']:,} rows failed."
+            f"{summary['state'].title()}: {summary['rows']:,} of "
+            f"{summary['rows_total']:,} rows and "
+            f"{summary['shards_done']:,} of {summary['shards']:,} shards are done; "
+            f"{summary['failed_rows']:,} rows failed."
         )
         return
     yield from _overview(summary)
@@ -51,11 +53,17 @@ def _overview(summary: Summary) -> Iterator[str]:
         else ""
     )
     place = f" Output: {printable(summary['output'])}" if summary["output"] else ""
-    yield f"Done: {summary['rows']:,} rows, {summary['tokens']:,} tokens in {duration(summary['seconds'])}{rate}.{place}"
+    yield (
+        f"Done: {summary['rows']:,} rows, {summary['tokens']:,} tokens in "
+        f"{duration(summary['seconds'])}{rate}.{place}"
+    )
     precision = f"Precision: {summary['precision']}"
     if accuracy := summary["accuracy"]:
         subject = "fast was refused: its" if summary["precision"] == "high" else "its"
-        precision += f" ({subject} cosine with high is {accuracy['mean_cosine']:.5f} on average, {accuracy['worst_cosine']:.5f} at worst)"
+        precision += (
+            f" ({subject} cosine with high is {accuracy['mean_cosine']:.5f} on average, "
+            f"{accuracy['worst_cosine']:.5f} at worst)"
+        )
     windows = (
         f" Context {summary['context']:,}, stride {summary['stride']:,}."
         if "protocol" in summary
@@ -65,7 +73,10 @@ def _overview(summary: Summary) -> Iterator[str]:
     if summary["shards_reused"]:
         yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
     if summary["failed_rows"]:
-        yield f"{summary['failed_rows']:,} rows failed, of which {summary['null_rows']:,} were null; the _error column says why."
+        yield (
+            f"{summary['failed_rows']:,} rows failed, of which {summary['null_rows']:,} were "
+            "null; the _error column says why."
+        )
     if "max_tokens" in summary:
         limit = f"Limit: {summary['max_tokens']:,} tokens, from {summary['max_tokens_from']}."
         dropped = (
@@ -99,7 +110,10 @@ def _distribution(summary: Summary) -> Iterator[str]:
 
 
 def _estimate(summary: Summary) -> Iterator[str]:
-    yield f"Estimated from {summary['sampled_rows']:,} rows, at {summary['precision']} precision. Nothing was written."
+    yield (
+        f"Estimated from {summary['sampled_rows']:,} rows, at {summary['precision']} precision. "
+        "Nothing was written."
+    )
     yield from aligned(
         [
             ["Rows", f"{summary['rows']:,}"],
@@ -126,7 +140,8 @@ def inspection_lines(facts: Summary) -> Iterator[str]:
             3,
             [
                 "Shape",
-                f"{facts['layers']} layers, width {facts['width']:,}, context {facts['context_length']:,}",
+                f"{facts['layers']} layers, width {facts['width']:,}, context "
+                f"{facts['context_length']:,}",
             ],
         )
     for edge, label in (("bos", "Start token"), ("eos", "End token")):
@@ -138,7 +153,8 @@ def inspection_lines(facts: Summary) -> Iterator[str]:
         rows.append(
             [
                 label,
-                f"{token}, {'added' if facts[f'add_{edge}'] else 'not added'} (from {facts['origins'][f'add_{edge}']})",
+                f"{token}, {'added' if facts[f'add_{edge}'] else 'not added'} (from "
+                f"{facts['origins'][f'add_{edge}']})",
             ]
         )
     rows += [

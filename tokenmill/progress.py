@@ -72,7 +72,7 @@ class _Bar(Progress):
         ]
         self._bar = progress.Progress(
             text[0], progress.BarColumn(24), text[1],
-            console=console.Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False,
+            console=console.Console(stderr=True), transient=True, refresh_per_second=4,
         )  # fmt: skip
         self._task: Any = None
 

@@ -121,7 +121,8 @@ class Resolver:
         if name and options.prompt is None and name not in self.prompts():
             stored = ", ".join(self.prompts()) or "none"
             raise RequestError(
-                f"The model stores no prompt named {name} (it has {stored}); give the text with --prompt."
+                f"The model stores no prompt named {name} (it has {stored}); give the text "
+                "with --prompt."
             )
         if (options.prompt or options.prompt_name) and options.input_type in ("ids", "chat"):
             raise RequestError(
@@ -197,11 +198,13 @@ class Resolver:
             return
         if pooling == "cls" and not special.add_bos and self.options.add_bos is None:
             raise RequestError(
-                "CLS pooling reads the start token, which this model does not add; pass --add-bos or --no-add-bos."
+                "CLS pooling reads the start token, which this model does not add; pass "
+                "--add-bos or --no-add-bos."
             )
         if pooling == "last" and not special.add_eos and self.options.add_eos is None:
             raise RequestError(
-                "Last-token pooling usually reads an end token, which this model does not add; pass --add-eos or --no-add-eos."
+                "Last-token pooling usually reads an end token, which this model does not add; "
+                "pass --add-eos or --no-add-eos."
             )
 
     def scoring(self, special: Special) -> ScoreSettings:
@@ -213,7 +216,8 @@ class Resolver:
                 else f"is an encoder ({model.architecture})"
             )
             raise RequestError(
-                f"{self.model.label} {kind}, so it has no perplexity; use a language model, or tokenmill embed."
+                f"{self.model.label} {kind}, so it has no perplexity; use a language model, or "
+                "tokenmill embed."
             )
         protocol = options.protocol or "document"
         usual = {"document": _LONGEST_DOCUMENT_CONTEXT, "llama.cpp": _LLAMA_CPP_CONTEXT}.get(
@@ -262,11 +266,13 @@ class Resolver:
         model, label = self.model.transformer, self.model.label
         if not model.classifier:
             raise RequestError(
-                f"{label} has no classifier head, so it cannot rerank; use a reranker's hub id or folder."
+                f"{label} has no classifier head, so it cannot rerank; use a reranker's hub "
+                "id or folder."
             )
         if not model.decoder and len(model.classifier) < 2:
             raise RequestError(
-                f"{label} lacks its pooler, which llama.cpp's converter drops; give the model's hub id or folder instead."
+                f"{label} lacks its pooler, which llama.cpp's converter drops; give the model's "
+                "hub id or folder instead."
             )
         stored = self.file.get(f"{model.architecture}.classifier.output_labels", Strings)
         outputs = model.classifier[-1].matrix.width

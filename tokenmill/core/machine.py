@@ -48,6 +48,7 @@ def check_fit(model_bytes: int, workers: int) -> None:
     if model_bytes + workers * WORKER_BYTES > memory():
         raise RequestError(
             f"The weights take {model_bytes / 2**30:.1f} GiB and {workers} worker(s) "
-            f"{workers * WORKER_BYTES / 2**30:.1f} GiB more, but there is {memory() / 2**30:.1f} GiB "
+            f"{workers * WORKER_BYTES / 2**30:.1f} GiB more, but there is "
+            f"{memory() / 2**30:.1f} GiB "
             "of memory; use a smaller quantisation or fewer workers."
         )

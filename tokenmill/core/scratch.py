@@ -1,5 +1,6 @@
 """Aligned buffers that one thread reuses from batch to batch, so that they stay in cache."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -18,12 +19,13 @@ class Scratch:
     def __init__(self) -> None:
         self._buffers: dict[str, np.ndarray] = {}
         # A forward pass asks for the same few arrays in every layer.
-        self.get = lru_cache(maxsize=64)(self._view)
+        self._remembered = lru_cache(maxsize=64)(self._view)
+        self.get: Callable[..., np.ndarray] = self._remembered
 
     def _view(self, role: str, rows: int, width: int, dtype: type = np.float32) -> np.ndarray:
         """An array [rows, width] with stale contents. All arrays of one role share memory."""
         size = rows * width * np.dtype(dtype).itemsize
         if role not in self._buffers or len(self._buffers[role]) < size:
             self._buffers[role] = aligned_zeros(size + size // 8)
-            self.get.cache_clear()
+            self._remembered.cache_clear()
         return self._buffers[role][:size].view(dtype).reshape(rows, width)

@@ -104,7 +104,8 @@ def _expand(
         }
         if unknown := [name for name in files if not kind_of(name)[0]]:
             note(
-                f"Skipping {len(unknown):,} file(s) of unknown format in {location}, such as {unknown[0]}."
+                f"Skipping {len(unknown):,} file(s) of unknown format in {location}, such as "
+                f"{unknown[0]}."
             )
         yield from ((location / name, info) for name, info in files.items() if kind_of(name)[0])
     elif info.type == fs.FileType.Unknown:

@@ -1,6 +1,7 @@
 """A file or folder on a local disk or an object store."""
 
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -32,7 +33,9 @@ class Location:
             path = os.path.abspath(os.path.expanduser(text))
             return Location(path, path, fs.LocalFileSystem())
         scheme, _, rest = text.partition("://")
-        name = f"{scheme}://{rest.partition('?')[0].rpartition('@')[2].rstrip('/')}"
+        # What precedes an @ is credentials, unless it reads as a bucket and a path.
+        place = re.sub(r"^([^/]*|[^/:]*:.*)@", "", rest.partition("?")[0])
+        name = f"{scheme}://{place.rstrip('/')}"
         try:
             filesystem, path = fs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError):  # its message repeats the URI, secrets and all

@@ -35,6 +35,8 @@ def write_json_lines(store: Store, file: BinaryIO) -> None:
 
 
 def _json_values(column: pa.Array) -> Iterator[str] | list[str]:
+    if pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
+        column = column.cast(pa.string())  # Python's own types have no nanoseconds
     if pa.types.is_list(column.type) and column.type.value_type in (pa.float32(), pa.float16()):
         # Arrow prints floats ten times as fast as `json` does, and in their shortest form.
         numbers = column.cast(pa.list_(pa.float32()))
@@ -76,7 +78,8 @@ def write_npy(
                     .to_pylist()[0]
                 )
                 raise JobError(
-                    f"Row {row['_row']} of {row['_file']} failed ({row['_error']}), and a .npy file has "
+                    f"Row {row['_row']} of {row['_file']} failed ({row['_error']}), and a "
+                    ".npy file has "
                     "no nulls; run again with --fill VALUE, which reuses all that was computed."
                 )
             found, vectors = vectors, np.full((len(column), shape[1]), fill, type)

@@ -55,14 +55,16 @@ class Store:
         try:
             if self.folder.info().type == fs.FileType.File:
                 raise RequestError(
-                    f"The output {self.folder} is a file; name a folder, or a new .parquet, .jsonl or .npy."
+                    f"The output {self.folder} is a file; name a folder, or a new .parquet, "
+                    ".jsonl or .npy."
                 )
             names = self.folder.children()
             if _MANIFEST in names and _OWNER in names:
                 return
             if self.single_file and self.single_file.exists():
                 raise RequestError(
-                    f"{self.single_file} exists and is not an earlier job's; remove it, or choose another name."
+                    f"{self.single_file} exists and is not an earlier job's; remove it, or choose "
+                    "another name."
                 )
         except OSError as error:
             raise RequestError(f"Cannot use the output {self.output}: {error}") from None
@@ -71,7 +73,8 @@ class Store:
             n for n in names if n not in started and not n.startswith((".", TEMPORARY_PREFIX))
         ]:
             raise RequestError(
-                f"The output {self.folder} holds other files, such as {min(foreign)}; choose a new or empty folder."
+                f"The output {self.folder} holds other files, such as {min(foreign)}; choose a "
+                "new or empty folder."
             )
 
     @contextmanager

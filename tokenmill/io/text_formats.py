@@ -63,7 +63,8 @@ def read_json_lines(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
     for number, batch in enumerate(_batches(lines)):
         if number == 0 and (batch[0].strip() in ("[", "{") or _is_array_of_records(batch[0])):
             raise ValueError(
-                "it is one JSON value, not JSON Lines; write one object a line, as `jq -c '.[]'` does"
+                "it is one JSON value, not JSON Lines; write one object a line, as `jq "
+                "-c '.[]'` does"
             )
         records: list[dict[str, Any]] = []
         errors: list[str | None] = []
@@ -96,7 +97,8 @@ def read_csv(file: TextIO, reading: Reading, tabs: bool) -> Iterator[pa.Table]:
         batches = _batches((row, sum(map(len, row))) for row in rows)
         for batch in chain([next(batches, [])], batches) if names else ():
             errors: list[str | None] = [
-                f"the row has {len(row)} cells, and the table {len(names)} columns; quote any that hold {dialect['delimiter']!r}"
+                f"the row has {len(row)} cells, and the table {len(names)} columns; quote any "
+                f"that hold {dialect['delimiter']!r}"
                 if any(cell.strip() for cell in row[len(names) :])
                 else None
                 for row in batch

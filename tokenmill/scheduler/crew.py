@@ -91,7 +91,7 @@ class Crew(ExitStack):
         self.enter_context(ray_session(address, (workers or 1) * threads))
         from tokenmill.scheduler.actors import RayCluster, Setup
 
-        # A node with a folder of the same name on its own disk must not pass for one that shares it.
+        # A folder of the same name on a node's own disk must not pass for the shared one.
         marker = store.staging / f"shared-{secrets.token_hex(8)}"
         marker.write(b"")
         by_folder = {

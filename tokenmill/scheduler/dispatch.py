@@ -139,7 +139,8 @@ class Dispatcher:
                 self._idle or self._busy
             ):
                 raise JobError(
-                    f"Workers fail to start ({str(reply).strip().splitlines()[-1]}); check that each node has this tokenmill."
+                    f"Workers fail to start ({str(reply).strip().splitlines()[-1]}); check that "
+                    "each node has this tokenmill."
                 )
         elif following := self.cluster.continue_start(attempt.worker, reply):
             self._watch(attempt, following)
@@ -186,7 +187,8 @@ class Dispatcher:
             self._last_served = now
         elif now - self._last_served > 15 * self.patience:
             raise JobError(
-                f"No worker became ready in {15 * self.patience:.0f} seconds; check that the cluster has free CPUs, then run the same command."
+                f"No worker became ready in {15 * self.patience:.0f} seconds; check that the "
+                "cluster has free CPUs, then run the same command."
             )
         for attempt in list(self._busy):
             item = attempt.item

@@ -255,7 +255,8 @@ class Driver:
         failed = counts["failed_rows"] - counts["null_rows"]
         if failed > allowed:
             raise JobError(
-                f"{failed:,} rows failed, more than the {allowed:,} allowed ({self._first_error()}); raise --max-errors to resume."
+                f"{failed:,} rows failed, more than the {allowed:,} allowed "
+                f"({self._first_error()}); raise --max-errors to resume."
             )
         if rows and counts["failed_rows"] == rows:
             raise JobError(f"No row could be computed ({self._first_error()}).")

@@ -74,7 +74,7 @@ def _sample(request: Request) -> tuple[pa.Table, float, float]:
 
 
 def _by_rows(job: Job) -> tuple[Job, float]:
-    """A joined corpus is estimated from rows scored alone. Also the work for each of their tokens."""
+    """A job that scores rows alone, and how many times the real one reads each token."""
     if isinstance(settings := job.settings, ScoreSettings) and settings.joined:
         return replace(
             job, settings=replace(settings, protocol="document", stride=settings.context)

@@ -116,7 +116,8 @@ def _check_npy(job: Job, store: Store, options: Options) -> None:
         or settings.pooling == "none"
     ):
         raise RequestError(
-            "A .npy output holds one vector for each row; use a folder, .parquet or .jsonl for this job."
+            "A .npy output holds one vector for each row; use a folder, .parquet or .jsonl "
+            "for this job."
         )
     whole_numbers = {"int8": range(-128, 128), "binary": range(256)}.get(settings.dtype)
     if options.fill is not None and whole_numbers and options.fill not in whole_numbers:

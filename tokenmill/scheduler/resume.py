@@ -59,13 +59,15 @@ def kept_schema(job: Job, sources: Sequence[Source], keep: Sequence[str] | None)
     if job.joined:
         return pa.schema([found.field("first_token")])
     if keep is None:
-        # A chunk carries its own text, so the columns that a template joins would only repeat.
-        skipped = job.reading.content_columns if job.chunked and job.reading.template else []
+        # A chunk carries its own text. Whatever else holds its whole document would only repeat.
+        replaced = job.reading.column and job.reading.input_type == "text"
+        skipped = job.reading.content_columns if job.chunked and not replaced else []
         return pa.schema([field for field in found if field.name not in skipped])
     names = [match_column(name, found.names) for name in keep]
     if None in names and any(source.rows for source in sources):
         raise RequestError(
-            f"--keep names {keep[names.index(None)]!r}, but the columns are {', '.join(found.names)}."
+            f"--keep names {keep[names.index(None)]!r}, but the columns are "
+            f"{', '.join(found.names)}."
         )
     return pa.schema([found.field(name) for name in dict.fromkeys(names) if name])
 
@@ -74,10 +76,12 @@ def check_kept(before: pa.Schema, now: pa.Schema) -> None:
     """All parts have one schema, so added inputs must fit the first parts'."""
     if before.names != now.names:
         raise mismatch(
-            f"it keeps the columns {','.join(before.names) or '(none)'}, not {','.join(now.names) or '(none)'} (--keep chooses them)"
+            f"it keeps the columns {','.join(before.names) or '(none)'}, not "
+            f"{','.join(now.names) or '(none)'} (--keep chooses them)"
         )
     for old, new in zip(before, now, strict=True):
         if common_type(old.type, new.type) != old.type:
             raise mismatch(
-                f"its column {old.name} is {old.type}, which cannot hold the added input's {new.type}"
+                f"its column {old.name} is {old.type}, which cannot hold the added "
+                f"input's {new.type}"
             )

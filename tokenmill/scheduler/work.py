@@ -72,7 +72,8 @@ def retried(call: Call) -> Work[Any]:
     result = yield from _attempt(call, _ATTEMPTS)
     if isinstance(result, LostCallError):
         raise JobError(
-            f"The step {call.method} failed {_ATTEMPTS} times ({result}); run the same command to resume."
+            f"The step {call.method} failed {_ATTEMPTS} times ({result}); run the same "
+            "command to resume."
         )
     return result
 
@@ -120,5 +121,6 @@ def _verdict(error: LostCallError) -> str:
 
 def _gave_up(shard: Shard, error: LostCallError) -> JobError:
     return JobError(
-        f"Shard {shard.index} keeps failing ({error}); mend that, then run the same command to resume."
+        f"Shard {shard.index} keeps failing ({error}); mend that, then run the same "
+        "command to resume."
     )

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from tokenmill.errors import NULL, RowError
 from tokenmill.io.columns import column_values, conform, estimate_tokens, row_values
 from tokenmill.io.corpus import Corpus, Slice
-from tokenmill.io.reading import Reading, kind_of_column
+from tokenmill.io.reading import Reading
 from tokenmill.io.records import as_text
 from tokenmill.workers.tasks.base import PARENT, Rows, Task, numbers
 from tokenmill.workers.tasks.compare import SAMPLED_VECTORS
@@ -164,12 +164,7 @@ class PartBuilder:
             yield pa.concat_tables(waiting)
 
     def _joined(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
-        job, inputs = self.task.job, self._inputs.take(rows)
-        kept = [inputs[name] for name in self.kept.names]
-        if job.chunked and job.reading.column in self.kept.names:
-            place = self.kept.names.index(job.reading.column)
-            if kind_of_column(kept[place].type) == "text":
-                kept[place] = pc.coalesce(table[CHUNK_TEXT].cast(kept[place].type), kept[place])
+        kept = [self._kept_column(name, table, rows) for name in self.kept.names]
         own = {
             "_file": self._names.take(self._name_of_row[rows]),
             "_row": pa.array(self._numbers[rows]),
@@ -182,6 +177,19 @@ class PartBuilder:
         names = self.schema.names[len(kept) :]
         return pa.Table.from_arrays(
             [*kept, *(own[n] if n in own else table[n] for n in names)], schema=self.schema
+        )
+
+    def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.ChunkedArray:
+        job, column = self.task.job, self._inputs[name]
+        if not (job.chunked and name == job.reading.column and job.reading.input_type == "text"):
+            return column.take(rows)
+        # Only a row without chunk text keeps its own: a copy for each chunk would be quadratic.
+        chunks = table[CHUNK_TEXT].cast(pa.large_string())
+        whole = column.take(pa.array(rows, mask=chunks.is_valid().to_numpy()))
+        return (
+            whole
+            if chunks.null_count == len(rows)
+            else pc.coalesce(chunks.cast(column.type), whole)
         )
 
     def _count(self, table: pa.Table, rows: np.ndarray) -> tuple[int, int]:

@@ -48,7 +48,8 @@ class Pipeline:
         options = read_json(self.transformer_folder / "sentence_bert_config.json", {})
         if self.pooling and "message" in options.get("modality_config", {}):
             raise RequestError(
-                "The model's pipeline wraps each text in a chat message (its modality_config), which is not implemented."
+                "The model's pipeline wraps each text in a chat message (its modality_config), "
+                "which is not implemented."
             )
         self.lowercase = bool(options.get("do_lower_case"))
         self.max_tokens = options.get("max_seq_length") or read_json(

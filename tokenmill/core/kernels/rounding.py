@@ -17,7 +17,6 @@ from tokenmill.core.kernels.memory import (
     Pointer,
     as_words,
     at,
-    by_format,
     load,
     per_word,
     prefetch,

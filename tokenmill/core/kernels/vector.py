@@ -207,6 +207,10 @@ def _halves(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
     return [shuffle(builder, value, value, range(start, start + half)) for start in (0, half)]
 
 
+def _joined(builder: ir.IRBuilder, pair: Sequence[ir.Value]) -> ir.Value:
+    return shuffle(builder, pair[0], pair[1], range(2 * pair[0].type.count))
+
+
 @intrinsic
 def halves(_: Any, x: Any) -> Any:
     pair = types.UniTuple(Vector(x.dtype, x.lanes // 2), 2)
@@ -255,9 +259,9 @@ def hadamard(_: Any, x: Any) -> Any:
         for half in _halves(builder, value):
             pair = butterfly(*_halves(builder, half))
             for patterns in (in_quads, in_quads, of_quads, of_quads):
-                pair = butterfly(*(shuffle(builder, *pair, lanes) for lanes in patterns))
-            pairs.append(shuffle(builder, *pair, range(2 * LANES)))
-        return shuffle(builder, *butterfly(*pairs), range(4 * LANES))
+                pair = butterfly(*(shuffle(builder, pair[0], pair[1], p) for p in patterns))
+            pairs.append(_joined(builder, pair))
+        return _joined(builder, butterfly(*pairs))
 
     return emit(x, (x,), body)
 
@@ -276,7 +280,7 @@ def look_up(_: Any, table: Any, indices: Any) -> Any:
     def pick(b: ir.IRBuilder, values: ir.Value, index: ir.Value) -> ir.Value:
         lanes = index.type.count
         if lanes > NATIVE_LANES:
-            return shuffle(b, *(pick(b, values, half) for half in _halves(b, index)), range(lanes))
+            return _joined(b, [pick(b, values, half) for half in _halves(b, index)])
         if AVX512:
             return call(b, "llvm.x86.avx512.permvar.sf.512", native, values, index)
         if AVX2:

@@ -60,7 +60,7 @@ _FAMILIES = {
     "glm4": Split(_LLAMA3, whole_words=True),
     "qwen2 deepseek-r1-qwen megrez": Split((_by_words(DIGIT),), nfc=True),
     "stablelm2 hunyuan": Split((_by_words(DIGIT),)),
-    "qwen35": Split((_by_words(DIGIT, r"\p{M}"),), nfc=True),
+    "qwen35": Split((_by_words(DIGIT, r"\p{M}"),)),
     "tekken pixtral": Split((_by_case(DIGIT),), whole_words=True, add_bos=True),
     "gpt-4o llama4 minimax-m2": Split(_GPT4O),
     "granite-embed-multi-97m": Split(_GPT4O, whole_words=True),

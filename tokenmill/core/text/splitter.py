@@ -66,7 +66,8 @@ def _hide_controls(spec: Spec) -> bytes:
         if token["special"]:
             token.update(content=hidden[token["content"]], normalized=False, single_word=False)
     pipeline = {"normalizer": normalizer or None, "pre_tokenizer": splitter or None}
-    return f"{json.dumps(facts)}\n{json.dumps(pipeline | {'model': model, 'added_tokens': added})}".encode()
+    pipeline |= {"model": model, "added_tokens": added}
+    return f"{json.dumps(facts)}\n{json.dumps(pipeline)}".encode()
 
 
 class Splitter:
@@ -189,7 +190,7 @@ class Splitter:
         return len(text), 0
 
     def same_tokens(self, other: "Splitter") -> bool:
-        """Controls and added tokens aside: converters spell those, and fill gaps, in their own ways."""
+        """Added tokens aside: each converter spells those, and fills gaps, in its own way."""
         apart = self._literal | other._literal
         ordinary = (token for token in range(min(self.size, other.size)) if token not in apart)
         return all(self.piece(token) == other.piece(token) for token in ordinary)

@@ -17,8 +17,8 @@ SPACE = "\u2581"
 ORIGINAL_KEY = "tokenizer.huggingface.json"
 WAYS_ROUND = "give --tokenizer tokenizer.json, or token ids with --input-type ids"
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
-# Some files mark these as ordinary, so that a user's text could end a turn.
-_END_MARKERS = {
+# Some files mark these as ordinary, so that a user's text could start or end a turn.
+_TURN_MARKERS = {
     "</s>",
     "<eos>",
     "<|endoftext|>",
@@ -26,6 +26,8 @@ _END_MARKERS = {
     "<|eot_id|>",
     "<|end|>",
     "<end_of_turn>",
+    "<start_of_turn>",
+    "<|im_start|>",
 }
 _RAW_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
@@ -96,7 +98,7 @@ class _Vocabulary:
                     and kind_of(self.file) == "llama"
                     and token not in ("<unk>", "<s>", "<|endoftext|>")
                 )
-                special = kind in _CONTROL_TYPES or token in _END_MARKERS
+                special = kind in _CONTROL_TYPES or token in _TURN_MARKERS
                 added.append(
                     added_token(index, token, special) | {"lstrip": lstrip, "rstrip": rstrip}
                 )

@@ -1,0 +1,40 @@
+# kubectl apply -f configs/kuberay.yaml, on a cluster with the KubeRay operator.
+# The image needs Python 3.11 or later and `pip install` of this repository. Object storage
+# credentials come from the secret. If the job is retried, it resumes from its output.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: tokenmill-embed
+spec:
+  entrypoint: >-
+    tokenmill embed s3://my-bucket/corpus -o s3://my-bucket/vectors
+    -m sentence-transformers/all-MiniLM-L6-v2 --address auto
+  backoffLimit: 5
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+      template:
+        spec:
+          containers:
+            - name: head
+              image: my-registry/tokenmill:0.1.0
+              envFrom: [{secretRef: {name: object-storage}}]
+              resources:
+                limits: {cpu: "2", memory: 8Gi}
+    workerGroupSpecs:
+      - groupName: workers
+        replicas: 8
+        minReplicas: 1
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: my-registry/tokenmill:0.1.0
+                envFrom: [{secretRef: {name: object-storage}}]
+                resources:
+                  limits: {cpu: "16", memory: 16Gi}
