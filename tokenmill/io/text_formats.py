@@ -19,6 +19,7 @@ from tokenmill.io.records import table_of_columns, table_of_records
 
 T = TypeVar("T")
 _DELIMITERS, _SAMPLE_LINES = ",\t;|", 200
+_TITLE_ROWS = 2  # above a single column, where a title looks like any other row
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # a hint that Excel reads
 
 
@@ -155,7 +156,11 @@ def _layout(
             for i, row in enumerate(rows)
             if len(row) >= width and sum(map(bool, row)) >= min(full, 2)
         )
-        by_name = reading.header and named is not None and (named <= first or len(rows[named]) == 1)
+        by_name = (
+            reading.header
+            and named is not None
+            and (named <= first or (len(rows[named]) == 1 and named <= _TITLE_ROWS))
+        )
         top = named if by_name and named is not None else first if reading.header else 0
         width = len(rows[top]) if reading.header else width
         fitting = sum(len(row) == width for row in rows[top:]) / len(rows[top:])
