@@ -129,7 +129,7 @@ def options() -> None:
     ):
         for chosen in choices:
             ratio = np.median(
-                [cost(task, path, model, **chosen) / cost(task, path, model) for _ in range(3)]
+                [cost(task, path, model, **chosen) / cost(task, path, model) for _ in range(5)]
             )
             print(f"{task.__name__} {chosen}: {ratio - 1:+.0%}{' OVER 10%' * bool(ratio > 1.1)}")
 

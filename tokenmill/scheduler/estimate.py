@@ -18,7 +18,8 @@ from tokenmill.io.store import parquet_writer
 from tokenmill.job import Job
 from tokenmill.scheduler.request import Request
 from tokenmill.scheduler.resume import kept_schema
-from tokenmill.workers.shard import PartBuilder, Shard, ShardRows
+from tokenmill.workers.part import PartBuilder
+from tokenmill.workers.shard import Shard, ShardRows
 from tokenmill.workers.tasks import make_task
 
 _FILES, _BYTES_READ, _ROWS_FROM_PIECE = 32, 256 << 20, 512

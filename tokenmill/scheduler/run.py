@@ -22,7 +22,7 @@ from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.request import Request, make_request
 from tokenmill.scheduler.work import stopped_by
-from tokenmill.workers.shard import output_schema
+from tokenmill.workers.part import output_schema
 from tokenmill.workers.tasks.compare import NEIGHBOUR_SAMPLE, SAMPLED_VECTORS, CompareEmbeddings
 from tokenmill.workers.worker import Worker
 

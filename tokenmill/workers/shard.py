@@ -1,4 +1,4 @@
-"""A shard of rows, and how it becomes the tables of its part."""
+"""A shard: its rows, read once and computed a slice at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -6,25 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tokenmill.errors import NULL, RowError
-from tokenmill.io.columns import column_values, conform, estimate_tokens, row_values
+from tokenmill.errors import RowError
+from tokenmill.io.columns import column_values, estimate_tokens, row_values
 from tokenmill.io.corpus import Corpus, Slice
 from tokenmill.io.reading import Reading
-from tokenmill.io.records import as_text
-from tokenmill.workers.tasks.base import PARENT, Rows, Task, numbers
-from tokenmill.workers.tasks.compare import SAMPLED_VECTORS
-from tokenmill.workers.tasks.embed import CHUNK_TEXT
-from tokenmill.workers.totals import Totals
+from tokenmill.workers.tasks.base import PARENT, Rows, Task
 
-_COMMON_FIELDS = {
-    "_file": pa.string(),
-    "_row": pa.int64(),
-    "_error": pa.string(),
-    "n_tokens": pa.int64(),
-}
-_SLICE_ROWS, _ROW_GROUP_BYTES = 4096, 4 << 20
+_SLICE_ROWS, _BYTES_WORTH_A_SLICE = 4096, 32 << 10
 
 
 @dataclass(frozen=True)
@@ -40,17 +29,6 @@ class Shard:
     @property
     def rows(self) -> int:
         return sum(part.stop - part.start for part in self.slices)
-
-
-def output_schema(task: Task, kept: pa.Schema) -> pa.Schema:
-    fields = _COMMON_FIELDS | task.fields()
-    names: list[str] = []
-    for original in kept.names:
-        name = original
-        while name in fields or name in names or (name != original and name in kept.names):
-            name += "_input"
-        names.append(name)
-    return pa.schema([*zip(names, kept.types, strict=True), *fields.items()])
 
 
 class ShardRows:
@@ -124,93 +102,14 @@ class ShardRows:
             )
             counts = ends - begins
             picks = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
-            table = held if np.array_equal(picks, np.arange(len(held))) else held.take(picks)
-            yield table.set_column(0, PARENT, pa.array(np.repeat(rows, counts)))
+            yield _take(held, picks).set_column(0, PARENT, pa.array(np.repeat(rows, counts)))
             needed = lasts[origins] >= rows.stop
             held, origins = held.filter(needed), origins[needed]
 
 
-class PartBuilder:
-    """Joins results to their input columns, and counts them."""
-
-    def __init__(self, task: Task, source: ShardRows, kept: pa.Schema, sample_every: int) -> None:
-        self.task, self.source, self.kept, self.sample_every = task, source, kept, sample_every
-        self.schema, self.totals = output_schema(task, kept), Totals()
-        slices = source.shard.slices
-        sizes = [part.stop - part.start for part in slices]
-        self._names = pa.array(
-            [part.file.location and part.file.name for part in slices], pa.string()
-        )
-        self._name_of_row = np.repeat(np.arange(len(slices)), sizes)
-        self._numbers = np.concatenate(
-            [np.zeros(0, int), *(np.arange(part.start, part.stop) for part in slices)]
-        )
-        self._inputs = pa.concat_tables(
-            [conform(table, kept) for table in source.tables or [pa.table({})]]
-        ).combine_chunks()
-
-    def tables(
-        self, results: Iterator[pa.Table], advance: Callable[[int, int], None]
-    ) -> Iterator[pa.Table]:
-        waiting: list[pa.Table] = []
-        for table in results:
-            rows = np.array(table[PARENT].to_pylist(), int)
-            advance(*self._count(table, rows))
-            waiting.append(self._joined(table, rows))
-            if sum(table.nbytes for table in waiting) > _ROW_GROUP_BYTES:
-                yield pa.concat_tables(waiting)
-                waiting = []
-        if waiting:
-            yield pa.concat_tables(waiting)
-
-    def _joined(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
-        kept = [self._kept_column(name, table, rows) for name in self.kept.names]
-        own = {
-            "_file": self._names.take(self._name_of_row[rows]),
-            "_row": pa.array(self._numbers[rows]),
-        }
-        if SAMPLED_VECTORS in table.column_names:
-            skipped = (rows + self.source.shard.first_row) % self.sample_every != 0
-            own[SAMPLED_VECTORS] = table[SAMPLED_VECTORS].take(
-                pa.array(np.arange(len(rows)), mask=skipped)
-            )
-        names = self.schema.names[len(kept) :]
-        return pa.Table.from_arrays(
-            [*kept, *(own[n] if n in own else table[n] for n in names)], schema=self.schema
-        )
-
-    def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.ChunkedArray:
-        job, column = self.task.job, self._inputs[name]
-        if not (job.chunked and name == job.reading.column and job.reading.input_type == "text"):
-            return column.take(rows)
-        # Only a row without chunk text keeps its own: a copy for each chunk would be quadratic.
-        chunks = table[CHUNK_TEXT].cast(pa.large_string())
-        whole = column.take(pa.array(rows, mask=chunks.is_valid().to_numpy()))
-        return (
-            whole
-            if chunks.null_count == len(rows)
-            else pc.coalesce(chunks.cast(column.type), whole)
-        )
-
-    def _count(self, table: pa.Table, rows: np.ndarray) -> tuple[int, int]:
-        errors, counts = table["_error"].drop_null().to_pylist(), self.totals.counts
-        row_count, tokens = int(rows[-1] - rows[0] + 1), int(np.nansum(numbers(table["n_tokens"])))
-        counts.update(
-            rows=row_count,
-            results=len(table),
-            tokens=tokens,
-            failed_rows=len(errors),
-            null_rows=errors.count(NULL),
-        )
-        if "truncated" in table.column_names:
-            counts["truncated_rows"] += table["truncated"].to_pylist().count(True)
-        groups = self.source.groups and [as_text(self.source.groups[row]) or "" for row in rows]
-        if (badness := self.task.count(table, self.totals, groups)) is not None:
-            places = rows + self.source.shard.first_row
-            ranked = [
-                [bad, -place]
-                for bad, place in zip(badness.tolist(), places.tolist(), strict=True)
-                if not np.isnan(bad)
-            ]
-            self.totals.add(Totals(worst=ranked))
-        return row_count, tokens
+def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Runs of rows need no copy, and Arrow copies nested lists slowly."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    if table.nbytes < len(runs) * _BYTES_WORTH_A_SLICE:
+        return table.take(rows)
+    return pa.concat_tables(table.slice(run[0], len(run)) for run in runs)

@@ -20,7 +20,8 @@ from tokenmill.io.readers import tidied
 from tokenmill.io.reading import Reading
 from tokenmill.io.store import Receipt, Store
 from tokenmill.job import Job
-from tokenmill.workers.shard import PartBuilder, Shard, ShardRows
+from tokenmill.workers.part import PartBuilder
+from tokenmill.workers.shard import Shard, ShardRows
 from tokenmill.workers.tasks import make_task
 from tokenmill.workers.tasks.base import Rows
 from tokenmill.workers.tasks.perplexity import PerplexityTask

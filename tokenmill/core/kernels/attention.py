@@ -18,7 +18,6 @@ from tokenmill.core.kernels.memory import (
     at,
     load,
     per_word,
-    prefetch,
     row,
     stack_codes,
     stack_floats,
@@ -112,16 +111,17 @@ def _weigh(
         four = maximum(load(scores, k * LANES, BLOCK), four)
     left, right = halves(four)
     left, right = halves(maximum(left, right))
-    top = to_floats(maximum(left, right))
+    top = to_floats(maximum(left, right)) * factor
+    below = 0.0 - top
     rough, sums = per_word(weights) == 2, splat(0.0, LANES)
     for k in range(begin, end, 2):
-        first = exp2((to_floats(load(scores, k * LANES, LANES)) - top) * factor, rough)
-        second = exp2((to_floats(load(scores, (k + 1) * LANES, LANES)) - top) * factor, rough)
+        first = exp2(fma(to_floats(load(scores, k * LANES, LANES)), factor, below), rough)
+        second = exp2(fma(to_floats(load(scores, (k + 1) * LANES, LANES)), factor, below), rough)
         if k + 1 == end:
             second = splat(0.0, LANES)
         sums += first + second
         store_pair(at(weights, k * LANES), LANES, 0, first, second, _LARGEST_CODE)
-    return top * factor, sums
+    return top, sums
 
 
 @inline
@@ -224,12 +224,6 @@ def attend(
                 )  # fmt: skip
             for head in range(kv_head * group, (kv_head + 1) * group):
                 for query in range(spans[sequence, 2] & -LANES, spans[sequence, 3], LANES):
-                    # Rows lie too far apart for the CPU to foresee, so ask for the next head's.
-                    for i in range(start + query, start + min(query + LANES, length)):
-                        for j in range(width, 2 * width, LANES):
-                            prefetch(at(row(qkv, i), head * width + j), 1)
-                            prefetch(at(row(qkv, i), (heads + kv_head) * width + j), 1)
-                            prefetch(at(row(qkv, i), (heads + kv_heads + kv_head) * width + j), 1)
                     _attend_sixteen(
                         at(row(qkv, start + query), head * width), stride, query, length, scale,
                         behind, ahead, at(row(bias, head), bias.shape[1] // 2), len(bias) > 0,
