@@ -255,7 +255,7 @@ def test_a_model_maps_batches_and_can_be_pickled():
         )
 
 
-def test_load_rebuilds_a_jobs_settings(tmp_path):
+def test_load_rebuilds_a_jobs_settings(tmp_path, monkeypatch):
     options = {
         "pooling": "max",
         "dimensions": 16,
@@ -265,7 +265,9 @@ def test_load_rebuilds_a_jobs_settings(tmp_path):
         "overlap": 2,
         "dtype": "float16",
     }
-    table = tokenmill.embed(["fig", "owl"], BERT, tmp_path / "out", **options).table
+    monkeypatch.chdir(TINY)
+    table = tokenmill.embed(["fig", "owl"], "bert", tmp_path / "out", **options).table
+    monkeypatch.chdir(tmp_path)
     model = tokenmill.load(tmp_path / "out")
     np.testing.assert_array_equal(model.embed(["fig", "owl"]), vectors(table))
     np.testing.assert_array_equal(

@@ -154,6 +154,18 @@ def test_the_corpus_figure_weighs_tokens_and_not_rows():
     assert tokenmill.perplexity([[9, 10, 11]], GPT2).bits_per_byte is None
 
 
+def test_two_tokens_at_5_nats_and_98_at_2_give_7_85(monkeypatch):
+    def decode(_, passages):
+        return [
+            np.full((len(p.targets), 1, 1), 5.0 if len(p.targets) == 2 else 2.0) for p in passages
+        ]
+
+    monkeypatch.setattr("tokenmill.workers.tasks.perplexity.PerplexityTask.decode", decode)
+    assert tokenmill.perplexity([[9] * 3, [9] * 99], GPT2).perplexity == pytest.approx(
+        7.85, abs=0.005
+    )
+
+
 def test_rows_with_nothing_to_score():
     rows = tokenmill.perplexity([None, "", " \t\n", "\0", "x"], GPT2).table.to_pylist()
     assert [row["perplexity"] is None for row in rows] == [True, True, False, True, True]

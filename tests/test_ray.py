@@ -136,6 +136,19 @@ assert not ray.is_initialized() and before == (dict(os.environ), ray_constants.E
     assert (job.process.returncode, job.family()) == (0, []), job.process.stderr.read()
 
 
+def test_parts_keep_the_inputs_order_when_the_first_shard_is_the_slowest():
+    script = f"""
+import time, tokenmill
+def tokenize(text):
+    time.sleep(3 * (text == "slow"))
+    return [8 + len(text) % 300]
+rows = ["slow", *["same", "text"] * 5, "end"]
+table = tokenmill.embed(rows, {BERT!r}, tokenizer=tokenize, workers=2, shard_rows=1).table
+assert (table["text"].to_pylist(), table["_row"].to_pylist()) == (rows, list(range(12)))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_frozen_worker_does_not_hold_the_job(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "20")
     corpus, out = write_lines(tmp_path / "a.txt", texts(2000)), tmp_path / "out"

@@ -4,6 +4,8 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pyarrow.parquet as pq
 import pytest
@@ -186,3 +188,38 @@ def test_a_stored_output_of_format_1_opens(tmp_path):
     manifest = stored / "_manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert "upgrade" in cli("status", stored).stderr
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        ("pq.ParquetWriter.__init__", 2),
+        ("pq.ParquetWriter.close", 2),
+        ("Path.replace", 2),
+        ("Totals.add", 3),
+    ],
+)
+def test_a_kill_before_during_or_after_a_write(corpus, out, step, kept):
+    script = f"""
+import glob, os, tokenmill, pyarrow.parquet as pq
+from pathlib import Path
+from tokenmill.workers.totals import Totals
+original = {step}
+def deadly(*arguments, **options):
+    if len(glob.glob({str(out / "part*")!r})) == {kept}:
+        os._exit(9)
+    return original(*arguments, **options)
+{step} = deadly
+tokenmill.embed({str(corpus)!r}, {BERT!r}, {str(out)!r}, shard_rows=5)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    assert len(read(out)) == 5 * kept
+    assert tokenmill.embed(corpus, BERT, out).shards_reused == kept
+    assert read(out) == tokenmill.embed(corpus, BERT).table
+    assert not list(out.glob("_writing*"))
+
+
+def test_a_trial_on_several_files_runs_again(tmp_path, corpus):
+    inputs = [corpus, write_lines(tmp_path / "c.txt", ["more"])]
+    for reused in (0, 1):
+        assert tokenmill.embed(inputs, BERT, tmp_path / "v.npy", limit=9).shards_reused == reused

@@ -1,6 +1,7 @@
 """A validated job: all that a worker needs to know, and the fingerprint that guards a resume."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -26,6 +27,7 @@ _SECONDS_A_TOKEN = 2e-6  # besides its products
 @dataclass(frozen=True)
 class ModelRef:
     label: str
+    source: str  # names the model from any working directory
     paths: tuple[str, ...]
     sha256: str
     size: int
@@ -167,7 +169,14 @@ def make_job(
     if isinstance(settings, ScoreSettings):
         products = products * settings.context // settings.stride
     refs = tuple(
-        ModelRef(m.label, tuple(map(str, m.file.paths)), m.sha256, m.size, Arithmetic("high"))
+        ModelRef(
+            m.label,
+            os.path.abspath(m.label) if os.path.exists(m.label) else m.label,
+            tuple(map(str, m.file.paths)),
+            m.sha256,
+            m.size,
+            Arithmetic("high"),
+        )
         for m in models
     )
     return Job(task, refs, text, settings, reading, products), resolver.origins

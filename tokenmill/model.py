@@ -76,8 +76,7 @@ class Model:
             raise RequestError(
                 "That job used another version of the arithmetic; load its model by name instead."
             )
-        local = os.path.exists(stored["paths"][0]) and stored["paths"][0].endswith(".gguf")
-        file = open_model(stored["paths"][0] if local else stored["label"])
+        file = open_model(stored["source"])
         if file.sha256 != stored["sha256"]:
             raise RequestError(f"The model {stored['label']} has changed since that job ran.")
         restored = {name: settings[name] for name in _RESTORED if name in settings}

@@ -25,6 +25,7 @@ import numpy as np
 import platformdirs
 
 DEFAULT_LIMIT_GIB = 40.0
+_NAME = "*-" + 32 * "[0-9a-f]"  # the folder may hold other people's files too
 _in_use: dict[Path, IO[bytes]] = {}
 
 
@@ -98,7 +99,7 @@ def fetch_bytes(kind: str, key: object, label: str, build: Callable[[], bytes]) 
 def entries() -> list[Entry]:
     """Every entry, the least recently used first."""
     found = []
-    for record in directory().glob("*.json"):
+    for record in directory().glob(f"{_NAME}.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             facts, path = json.loads(record.read_bytes()), record.with_suffix(".entry")
             size, used = path.stat().st_size, record.stat().st_mtime
@@ -108,7 +109,7 @@ def entries() -> list[Entry]:
 
 def clear() -> int:
     """Remove all that no running process uses, and return the bytes freed."""
-    return sum(_remove(lock.with_suffix(".entry")) for lock in directory().glob("*-*.lock"))
+    return sum(_remove(lock.with_suffix(".entry")) for lock in directory().glob(f"{_NAME}.lock"))
 
 
 @contextmanager

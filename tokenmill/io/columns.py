@@ -196,7 +196,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
             elif pa.types.is_nested(field.type):  # a cast cannot add or reorder a struct's fields
                 column = pa.array(column.to_pylist(), field.type)
             else:
-                column = column.cast(field.type, safe=False)
+                column = column.cast(field.type)
         columns.append(column)
     # The extra column keeps the count of rows when none is kept.
     return pa.Table.from_arrays([*columns, pa.nulls(len(table))], [*schema.names, UNREADABLE])

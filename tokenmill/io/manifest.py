@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 @dataclass
 class Manifest:
     fingerprint: dict[str, Any]  # all that decides a row's result, by name
-    models: list[dict[str, Any]]  # label, path, sha256 and arithmetic of each
+    models: list[dict[str, Any]]  # the name, hash and arithmetic of each
     kept: str = ""  # the schema of the input columns that are copied
     inputs: list[Source] = field(default_factory=list)
     windows: Source | None = None  # if the inputs are joined, the rows that shards cover instead

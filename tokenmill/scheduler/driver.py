@@ -51,6 +51,9 @@ class Driver:
         self._check_unchanged(manifest.inputs)
         known = {source.name for source in manifest.inputs}
         added = [file for name, file in self.files.items() if name not in known]
+        rows_before = sum(source.rows for source in manifest.inputs)
+        if rows_before == self.options.limit:
+            added = []
         if (
             earlier
             and added
@@ -58,7 +61,7 @@ class Driver:
         ):
             kind = "joins its corpus" if self.job.joined else "is one finished file"
             raise resume.mismatch(f"it {kind}, so {added[0].name} cannot be added")
-        new = self._survey(added, sum(source.rows for source in manifest.inputs))
+        new = self._survey(added, rows_before)
         manifest.inputs += new
         if self.job.joined and not earlier:
             new = [self._join(manifest.inputs)]

@@ -84,18 +84,17 @@ class PartBuilder:
             [*kept, *(own[n] if n in own else table[n] for n in names)], schema=self.schema
         )
 
-    def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.ChunkedArray:
+    def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.Array:
         job, column = self.task.job, self._inputs[name]
         if not (job.chunked and name == job.reading.column and job.reading.input_type == "text"):
             return column.take(rows)
         # Only a row without chunk text keeps its own: a copy for each chunk would be quadratic.
-        chunks = table[CHUNK_TEXT].cast(pa.large_string())
-        whole = column.take(pa.array(rows, mask=chunks.is_valid().to_numpy()))
-        return (
-            whole
-            if chunks.null_count == len(rows)
-            else pc.coalesce(chunks.cast(column.type), whole)
-        )
+        chunks = table[CHUNK_TEXT].combine_chunks()
+        missing = chunks.is_null()
+        whole = column.take(rows[missing.to_numpy(zero_copy_only=False)]).combine_chunks()
+        if len(whole) == len(rows):
+            return whole
+        return pc.replace_with_mask(chunks.cast(column.type), missing, whole)
 
     def _count(self, table: pa.Table, rows: np.ndarray) -> tuple[int, int]:
         errors, counts = table["_error"].drop_null().to_pylist(), self.totals.counts
