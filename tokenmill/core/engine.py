@@ -97,12 +97,16 @@ class Engine:
         return results + [run(part, shared=True) for part in parts[alone:]]
 
     def _partition(self, lengths: list[int]) -> Iterator[slice]:
-        fair_share = max(-(-sum(lengths) // self.threads), self.batch_tokens // 8)
-        budget, start, tokens = min(self.batch_tokens, fair_share), 0, 0
+        """Batches of equal tokens, as many for each thread, so that the threads end together."""
+        total, start, tokens = sum(lengths), 0, 0
+        count = self.threads * max(1, round(total / (self.batch_tokens * self.threads)))
+        size = max(total / count, self.batch_tokens / 8)
+        limit = size
         for index, length in enumerate(lengths):
-            if tokens and tokens + length // 2 > budget:
-                yield slice(start, index)
-                start, tokens = index, 0
+            if tokens + length / 2 > limit:
+                if index > start:
+                    yield slice(start, index)
+                start, limit = index, size * ((tokens + length / 2) // size + 1)
             tokens += length
-        if tokens:
+        if lengths:
             yield slice(start, len(lengths))

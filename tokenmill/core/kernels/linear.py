@@ -35,7 +35,8 @@ STORE, ADD, GATE, LOGITS, LOG_SUM_EXP = range(5)
 # Codes must have room for this many rows past the last, whose sums are ignored.
 SPARE_ROWS = max(tile.rows for tile in LINEAR_TILES.values())
 _TILE_SUMS = SPARE_ROWS * BLOCK
-_ROW_BLOCK_BYTES = 384 * 1024  # the codes that stay in the level 2 cache while weights stream
+_MOST_ROWS = 768  # for one pass over the weights; smaller blocks cost more than they save
+_MOST_PREFETCHES = 12  # at once; more would stall the tile's own loads
 
 # Under LOG_SUM_EXP a row of `out` holds a maximum and a sum for each lane, the logit of
 # its target, and the target itself as an int32.
@@ -86,19 +87,17 @@ def multiply(
     sums, spill = stack_sums(_TILE_SUMS, codes), stack_floats(BLOCK)
     row_steps, row_offsets = row(row_terms, STEP), as_words(row(row_terms, OFFSET))
 
-    row_blocks = -(-rows // max(_ROW_BLOCK_BYTES // (4 * steps), 128))
+    row_blocks = -(-rows // _MOST_ROWS)
     tiles = -(-rows // (row_blocks * height))
-    lines_ahead = -(-steps * BLOCK // (LANES * tiles))
+    lines_ahead = min(-(-steps * BLOCK // (LANES * tiles)), _MOST_PREFETCHES) if tiles > 2 else 0
     for top in range(0, rows, tiles * height):
         for column in range(0, columns, BLOCK):
             block = row(panels, column // BLOCK)
             upcoming = at(block, BLOCK * steps)
             for i in range(top, min(top + tiles * height, rows), height):
-                # Each tile fetches its share of the next block of weights.
-                if tiles > 2:
-                    for _ in range(lines_ahead):
-                        prefetch(upcoming, 2)
-                        upcoming = at(upcoming, LANES)
+                for _ in range(lines_ahead):  # each tile asks for some of the next block
+                    prefetch(upcoming, 2)
+                    upcoming = at(upcoming, LANES)
                 for j in range(0, BLOCK, across):
                     x, panel = row(codes, i), at(block, j * steps)
                     if rows - i > height // 2:
