@@ -154,9 +154,17 @@ def test_a_frozen_worker_does_not_hold_the_job(tmp_path, monkeypatch):
     corpus, out = write_lines(tmp_path / "a.txt", texts(2000)), tmp_path / "out"
     job = Running("embed", corpus, "-m", BERT, "-o", out, "--workers", 2, "--shard-rows", 5)
     job.wait_for(lambda: job.ended() or list(out.glob("part*")))
-    next(
-        process for process in job.family() if process.cmdline()[0].startswith("ray::Host.call")
-    ).suspend()
+
+    def froze_a_busy_worker():  # a worker has this title only during a call
+        for process in job.family():
+            with suppress(psutil.Error, IndexError):
+                if process.cmdline()[0].startswith("ray::Host.call"):
+                    process.suspend()
+                    return True
+        assert not job.ended()
+        return False
+
+    job.wait_for(froze_a_busy_worker)
     job.wait_for(job.ended)
     assert (job.process.returncode, job.family()) == (0, [])
     assert read(out) == tokenmill.embed(corpus, BERT).table
