@@ -37,6 +37,7 @@ def test_a_hundred_times_the_rows(tmp_path):
     script = (
         "import sys, psutil, threading, time, tokenmill\n"
         "options = dict(model=sys.argv[1], precision='high', workers=0, threads=2)\n"
+        "options['shard_rows'] = 10_000  # the same in both, so that only the corpus grows\n"
         "job = threading.Thread(target=tokenmill.embed, args=[sys.argv[2]], "
         "kwargs=options | {'output': sys.argv[3]})\n"
         "job.start(); peak = 0\n"
