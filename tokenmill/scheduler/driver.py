@@ -74,11 +74,8 @@ class Driver:
         if new or not manifest.shard_ends:
             first = not manifest.shard_ends
             extend_plan(manifest, self.job, new, self.options.shard_rows)
-            manifest.sample_every = (
-                max(1, math.ceil(manifest.rows / NEIGHBOUR_SAMPLE))
-                if first
-                else manifest.sample_every
-            )
+            if first:
+                manifest.sample_every = max(1, math.ceil(manifest.rows / NEIGHBOUR_SAMPLE))
         return Plan(manifest, self.job, self.files)
 
     def _on_files(self, method: str, files: Sequence[InputFile]) -> list[Any]:
