@@ -31,7 +31,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
 # An error's size relative to |x| |w|: a few steps of float32, of 14 bits, and of 7 bits.
-ERRORS = {np.float32: 1e-6, np.int16: 1e-4, np.uint8: 6e-3}
+ERRORS = {np.float32: 1e-6, np.int16: 1e-4, np.uint8: 6e-3, np.int8: 1e-2}
 
 
 def layer(tmp_path, weight, bias, format, gated=False):
@@ -40,7 +40,7 @@ def layer(tmp_path, weight, bias, format, gated=False):
     write_gguf(path, metadata, {"w.weight": weight, "w.bias": bias})
     matrix = Weights(GGUFFile([path]), "x").linear("w", weight.shape[1], gated=gated)
     plain = Conditioning(np.zeros(matrix.inputs, np.float32), np.ones(matrix.inputs, np.float32))
-    packed = PackedMatrix(matrix, format, plain if format is np.uint8 else None)
+    packed = PackedMatrix(matrix, format, plain if format().itemsize == 1 else None)
     ops = CpuOps({matrix: packed}, np.int16)
 
     def apply(x, activation="identity"):
@@ -73,7 +73,7 @@ def test_linear_matches_float64_and_ignores_its_batch(tmp_path, format):
         np.testing.assert_array_equal(apply(x[-1:]), found[-1:])
 
 
-@pytest.mark.parametrize("format", [np.int16, np.uint8])
+@pytest.mark.parametrize("format", [np.int16, np.uint8, np.int8])
 @pytest.mark.parametrize("width", [64, 192, 65536])
 def test_integer_sums_do_not_overflow_on_parallel_rows(tmp_path, format, width):
     random = np.random.default_rng(1)

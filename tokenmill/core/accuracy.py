@@ -1,102 +1,126 @@
-"""Resolve `auto`: keep 8-bit arithmetic only where built-in texts show that it is accurate."""
+"""Choose each matrix's number format: the cheapest that built-in texts show to be accurate.
+
+A ladder starts with every matrix in the cheapest format. Each rung gives one group of matrices
+more bits, those that buy the most accuracy for their time first. `fast` climbs no higher than
+8 bits for all, and `auto` goes on to 16.
+"""
 
 import json
-from dataclasses import asdict
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from functools import cache as memoize
 
 import numpy as np
 
 from tokenmill.core import cache
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
-from tokenmill.core.engine import Engine, load_weights
+from tokenmill.core.checks import Check, EmbeddingCheck, PerplexityCheck
+from tokenmill.core.engine import Engine
 from tokenmill.core.kernels import target
 from tokenmill.core.kernels.compiler import build_identity
+from tokenmill.core.loading import can_narrow, load_weights
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.blocks import Experts
 from tokenmill.core.models.parts import Matrix
 from tokenmill.core.models.transformer import Transformer
-from tokenmill.core.pooling import cosines, pool, pooled_positions
-from tokenmill.core.samples import sample_tokens
 
-# The least that each measure may be. docs/precision.md gives the reasons.
-THRESHOLDS = {
-    "mean_cosine": 0.9995,
-    "worst_cosine": 0.998,
-    "mean_centred_cosine": 0.999,
-    "worst_centred_cosine": 0.995,
-}
-_DEPTH_BANDS = 3
+_DEPTH_BANDS = 6
 _MOST_KEPT_HIGH = 0.8  # of the weights; beyond it, mixing gains too little
+# Leaving narrow codes removes this many times the error, for its time, that leaving 8 bits does.
+_WIDENING_WORTH = 3
+
+Names = tuple[str, ...]
 
 
-def choose_arithmetic(model: ModelFile, pooling: str, threads: int) -> Arithmetic:
-    if not target.BYTES_ARE_FASTER:
+def choose_arithmetic(
+    model: ModelFile, precision: str, pooling: str | None, threads: int
+) -> Arithmetic:
+    """Resolve `auto` or `fast`, for vectors with that pooling or, without one, for perplexity."""
+    if precision == "auto" and not target.BYTES_ARE_FASTER:
         return Arithmetic("high")
+    narrow = can_narrow(model) and pooling != "none"  # single tokens' vectors are not checked
+    if precision == "fast" and not narrow:
+        return Arithmetic("fast")
     pooling = "mean" if pooling == "none" else pooling
-    key = (model.sha256, pooling, ARITHMETIC_VERSION, build_identity(), THRESHOLDS)
-    stored = cache.fetch_bytes(
-        "accuracy",
-        key,
-        model.label,
-        lambda: json.dumps(asdict(_search(model, pooling, threads))).encode(),
-    )
-    chosen = json.loads(stored)
-    return Arithmetic(chosen["precision"], tuple(chosen["kept_high"]), chosen["accuracy"])
+    thresholds = (EmbeddingCheck if pooling else PerplexityCheck).THRESHOLDS
 
-
-def _search(model: ModelFile, pooling: str, threads: int) -> Arithmetic:
-    transformer, engine = model.transformer, Engine([model], [Arithmetic("high")], threads)
-    high, fast = dict(engine.packed), load_weights(model, Arithmetic("fast"))
-    texts = [
-        pooled_positions(tokens.ids, pooling) for tokens in sample_tokens(model, held_out=True)
-    ]
-
-    def embed(rounded: list[Matrix], every: int = 1) -> np.ndarray:
-        engine.packed |= high | {matrix: fast[matrix] for matrix in rounded}
-        return pool(engine, transformer, texts[::every], pooling, transformer.dense).astype(
-            np.float64
+    def search() -> bytes:
+        engine = Engine([model], [Arithmetic("high")], threads)
+        check = (
+            EmbeddingCheck(engine, model, pooling) if pooling else PerplexityCheck(engine, model)
         )
+        return json.dumps(asdict(_Ladder(model, engine, check, narrow).climb(precision))).encode()
 
-    expected = embed([])
-    mean = expected.mean(axis=0)
-
-    def measure(rounded: list[Matrix]) -> tuple[bool, dict[str, float]]:
-        vectors = embed(rounded)
-        plain, centred = cosines(vectors, expected), cosines(vectors - mean, expected - mean)
-        values = np.nan_to_num([plain.mean(), plain.min(), centred.mean(), centred.min()])
-        accuracy = dict(zip(THRESHOLDS, values.tolist(), strict=True))
-        return all(accuracy[name] >= least for name, least in THRESHOLDS.items()), accuracy
-
-    passed, at_fast = measure(transformer.matrices)
-    if passed:
-        return Arithmetic("fast", (), at_fast)
-    if not engine.streamed:  # on a large model the search would take many minutes
-
-        def error_for_speed(group: list[Matrix]) -> float:
-            return float(np.square(embed(group, 3) - expected[::3]).sum() / _size(group))
-
-        groups = sorted(_groups(transformer), key=error_for_speed)
-        everything = [matrix for group in groups for matrix in group]
-        best, passing, failing = None, 0, len(groups)
-        while failing - passing > 1:  # the most groups that can be rounded
-            count = (passing + failing) // 2
-            rounded = [matrix for group in groups[:count] for matrix in group]
-            passed, accuracy = measure(rounded)
-            passing, failing = (count, failing) if passed else (passing, count)
-            if passed and _size(everything[len(rounded) :]) <= _MOST_KEPT_HIGH * _size(everything):
-                best = Arithmetic(
-                    "mixed", tuple(sorted(m.name for m in everything[len(rounded) :])), accuracy
-                )
-        if best:
-            return best
-    return Arithmetic("high", (), at_fast)
+    key = (
+        model.sha256,
+        precision,
+        pooling,
+        narrow,
+        ARITHMETIC_VERSION,
+        build_identity(),
+        thresholds,
+    )
+    return Arithmetic.from_dict(json.loads(cache.fetch_bytes("accuracy", key, model.label, search)))
 
 
-def _size(matrices: list[Matrix]) -> int:
-    return sum(matrix.size for matrix in matrices)
+class _Ladder:
+    def __init__(self, model: ModelFile, engine: Engine, check: Check, narrow: bool) -> None:
+        self.engine, self.check, self.transformer = engine, check, model.transformer
+        self.sizes = {m.name: m.size for m in model.transformer.matrices if not m.exact}
+        self.narrowed = tuple(self.sizes) if narrow else ()
+        self.high, self.wide = dict(engine.packed), load_weights(model, Arithmetic("fast"))
+        self.cheapest = load_weights(model, Arithmetic("fast", narrowed=self.narrowed))
+
+    def climb(self, precision: str) -> Arithmetic:
+        measure = memoize(self._measured)
+        if self._passes(lowest := measure(Arithmetic("fast", narrowed=self.narrowed))):
+            return lowest
+        all_wide = measure(Arithmetic("fast"))
+        # Where 8 bits will do, 16 are not packed into the job. On a large model, a search for the
+        # matrices that need them would take many minutes.
+        mix = precision == "auto" and not self._passes(all_wide) and not self.engine.streamed
+        rungs = self._rungs(mix) if mix or self._passes(all_wide) else []
+        first = bisect_left(rungs, True, key=lambda rung: self._passes(measure(rung)))
+        if first < len(rungs):
+            return measure(rungs[first])
+        return all_wide if precision == "fast" else replace(all_wide, precision="high")
+
+    def _passes(self, measured: Arithmetic) -> bool:
+        assert measured.accuracy
+        return all(measured.accuracy[k] >= least for k, least in self.check.THRESHOLDS.items())
+
+    def _measured(self, arithmetic: Arithmetic) -> Arithmetic:
+        self.engine.packed |= self.wide
+        for names, packed in (
+            (arithmetic.narrowed, self.cheapest),
+            (arithmetic.kept_high, self.high),
+        ):
+            self.engine.packed |= {m: p for m, p in packed.items() if m.name in names}
+        return replace(arithmetic, accuracy=self.check.measure())
+
+    def _rungs(self, mix: bool) -> list[Arithmetic]:
+        steps: list[tuple[float, bool, list[str]]] = []  # worth, whether to 16 bits, names
+        for group in _groups(self.transformer):
+            self.engine.packed |= self.high | {matrix: self.cheapest[matrix] for matrix in group}
+            names = [matrix.name for matrix in group]
+            worth = float(np.nan_to_num(self.check.squared_error(), nan=1e30)) / self._size(names)
+            steps += [(worth * _WIDENING_WORTH, False, names)] if self.narrowed else []
+            steps += [(worth, True, names)] if mix else []
+        rungs, narrowed, kept = [], self.narrowed, Names()
+        for _, to_high, names in sorted(steps, key=lambda step: -step[0]):
+            narrowed = tuple(name for name in narrowed if name not in names)
+            kept += tuple(names) if to_high else ()
+            if self._size(kept) <= _MOST_KEPT_HIGH * self._size(self.sizes):
+                rungs.append(Arithmetic("mixed" if kept else "fast", kept, narrowed))
+        return rungs
+
+    def _size(self, names: Iterable[str]) -> int:
+        return sum(self.sizes[name] for name in names)
 
 
 def _groups(model: Transformer) -> list[list[Matrix]]:
-    """Matrices by their role, and by whether they come early, midway or late."""
+    """Matrices by their role, and by how early they come."""
     groups: dict[tuple[int, int], list[Matrix]] = {}
     for depth, (attention, _, block, _) in enumerate(model.layers):
         experts = block.experts if isinstance(block, Experts) else [block]
@@ -108,4 +132,4 @@ def _groups(model: Transformer) -> list[list[Matrix]]:
         ]
         for role, matrices in enumerate(roles):
             groups.setdefault((role, depth * _DEPTH_BANDS // model.depth), []).extend(matrices)
-    return list(groups.values())
+    return [*groups.values(), *([[model.output]] if model.output else [])]

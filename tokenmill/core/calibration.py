@@ -5,14 +5,13 @@ into the bias, and half of their size (in logarithm) into the weights, leaves th
 was and both sides easier to round.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from tokenmill.core import cache
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
-from tokenmill.core.batch import Batch
+from tokenmill.core.batch import Batch, Tokens
 from tokenmill.core.cpu import CpuOps, Rounded
 from tokenmill.core.kernels.compiler import build_identity
 from tokenmill.core.model_file import ModelFile
@@ -24,38 +23,38 @@ _FEWEST_TOKENS = 64  # an expert that saw fewer is left as it is
 _FLOOR = 0.3  # of the typical size: a channel that is quiet here may not be in the corpus
 
 
-class _Recorder(CpuOps):
-    def __init__(self, packed: Mapping[Matrix, PackedMatrix]) -> None:
-        super().__init__(packed, np.int16)
-        self.inputs: dict[Matrix, Any] = {}  # count, sums, sums of squares
+def visit_inputs(
+    model: ModelFile,
+    packed: Mapping[Matrix, PackedMatrix],
+    samples: Sequence[Tokens],
+    visit: Callable[[Matrix, np.ndarray], None],
+) -> None:
+    """Run the samples, and show `visit` the inputs of each matrix that got enough to measure."""
 
-    def round(self, x: np.ndarray, packed: PackedMatrix) -> Rounded:
-        self.record(x, packed.matrix)
-        return super().round(x, packed)
+    class Watched(CpuOps):
+        def round(self, x: np.ndarray, packed: PackedMatrix) -> Rounded:
+            if not packed.matrix.exact and len(x) >= _FEWEST_TOKENS and np.isfinite(x).all():
+                visit(packed.matrix, x)
+            return super().round(x, packed)
 
-    def record(self, x: np.ndarray, matrix: Matrix) -> None:
-        # Rows count equally, as each has its own step: one huge first token must not decide all.
-        x = x.astype(np.float64)
-        energy = np.square(x).sum(axis=1, keepdims=True)
-        weights = 1 / np.maximum(energy, np.median(energy) + 1e-30)
-        moments = np.array([(weights * x**power).sum(axis=0) for power in range(3)])
-        count, before = self.inputs.get(matrix, (0, 0))
-        self.inputs[matrix] = count + len(x), before + moments
+    ops = Watched(packed, np.int16)
+    with np.errstate(all="ignore"):
+        hidden = model.transformer.forward(ops, Batch(samples))
+        if model.transformer.output:
+            ops.round(hidden, packed[model.transformer.output])
 
 
-def conditioning(model: ModelFile, at_high: Any) -> dict[Matrix, Conditioning]:
+def conditioning(
+    model: ModelFile, at_high: Callable[[], Mapping[Matrix, PackedMatrix]]
+) -> dict[Matrix, Conditioning]:
     """`at_high()` gives the model's matrices at 16 bits. It is called only on a cache miss."""
     matrices = [matrix for matrix in model.transformer.matrices if not matrix.exact]
 
     def measure() -> bytes:
-        ops, samples = _Recorder(at_high()), sample_tokens(model, held_out=False)
-        for start in range(0, len(samples), 16):
-            hidden = model.transformer.forward(ops, Batch(samples[start : start + 16]))
-            if model.transformer.output:
-                ops.record(hidden, model.transformer.output)
-        return np.concatenate(
-            [_balance(m, *ops.inputs.get(m, (0, 0))) for m in matrices], axis=1
-        ).tobytes()
+        found = {m: np.repeat([[0.0], [1.0]], m.inputs, axis=1) for m in matrices}
+        samples = sample_tokens(model, held_out=False)[::3]  # enough for a mean and a spread
+        visit_inputs(model, at_high(), samples, lambda m, x: found.update({m: _balance(m, x)}))
+        return np.concatenate(list(found.values()), axis=1, dtype=np.float32).tobytes()
 
     stored = cache.fetch_bytes(
         "calibration", (model.sha256, ARITHMETIC_VERSION, build_identity()), model.label, measure
@@ -67,14 +66,18 @@ def conditioning(model: ModelFile, at_high: Any) -> dict[Matrix, Conditioning]:
     }
 
 
-def _balance(matrix: Matrix, count: int, moments: np.ndarray) -> np.ndarray:
-    if count < _FEWEST_TOKENS or not np.isfinite(moments).all():
-        return np.array([np.zeros(matrix.inputs), np.ones(matrix.inputs)], np.float32)
-    mean = moments[1] / moments[0]
-    weights = sample_weights(matrix)
+def _balance(matrix: Matrix, x: np.ndarray) -> np.ndarray:
+    """[(mean, gain), channel]"""
+    # Rows count equally, as each has its own step: one huge first token must not decide all.
+    squares = np.square(x, dtype=np.float64)
+    energy = squares.sum(axis=1)
+    shares = 1 / np.maximum(energy, np.median(energy) + 1e-30)
+    mean, weights = np.average(x, axis=0, weights=shares), sample_weights(matrix)
     sizes = [
-        moments[2] / moments[0] - mean**2,
+        np.average(squares, axis=0, weights=shares) - mean**2,
         weights.var(axis=0) if matrix.logits else np.square(weights).mean(axis=0),
     ]
     inputs, columns = (np.abs(v) / (np.abs(v).mean() + 1e-60) + _FLOOR**2 for v in sizes)
-    return np.array([mean, np.sqrt(np.sqrt(columns / inputs))], np.float32)
+    # Channels that rise together would pile up in one output of the rotation, but for these signs.
+    signs = np.where(np.arange(len(mean)) ** 2 % 131 % 2, -1, 1)
+    return np.array([mean, signs * np.sqrt(np.sqrt(columns / inputs))])

@@ -12,10 +12,11 @@ from tokenmill.core.gguf_file import Tensor
 from tokenmill.core.kernels import attention, linear, rounding
 from tokenmill.core.kernels import rows as row_kernels
 from tokenmill.core.kernels.elementary import ACTIVATIONS, LOG2_E
-from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.kernels.target import LANES
 from tokenmill.core.models.parts import Heads, Matrix, Norm, padded
 from tokenmill.core.packing import Format, PackedMatrix, read_rows
 from tokenmill.core.scratch import Scratch
+from tokenmill.core.shapes import BLOCK
 
 _NO_ROWS, _NO_VALUES = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
 WORTH_SHARING = 10**8  # multiplications: about five times the cost of waking a thread

@@ -1,6 +1,5 @@
 """Run models over many sequences: load their weights, form batches, and give each thread one."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,48 +7,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokenmill.core import cpu, machine
-from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
+from tokenmill.core import cpu
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.batch import Batch, Tokens
-from tokenmill.core.calibration import conditioning
 from tokenmill.core.cpu import CpuOps
+from tokenmill.core.loading import load_weights
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.parts import Matrix
-from tokenmill.core.packing import Format, PackedMatrix, pack_in_cache
+from tokenmill.core.packing import Format, PackedMatrix
 from tokenmill.core.scratch import Scratch
 
 T = TypeVar("T")
-_PACKED_GIB = 3.0  # larger models stay in their GGUF
-_FORMATS: dict[str, Format] = {"exact": np.float32, "high": np.int16}
-
-
-def _packed_as(model: ModelFile, format: Format) -> dict[Matrix, PackedMatrix]:
-    matrices = [matrix for matrix in model.transformer.matrices if not matrix.exact]
-    conditions = (
-        conditioning(model, lambda: load_weights(model, Arithmetic("high")))
-        if format is np.uint8
-        else {}
-    )
-    packed = {matrix: PackedMatrix(matrix, format, conditions.get(matrix)) for matrix in matrices}
-    limit = min(
-        float(os.environ.get("TOKENMILL_PACKED_GIB", _PACKED_GIB)) * 2**30, machine.memory() / 3
-    )
-    if sum(matrix.nbytes for matrix in packed.values()) <= limit:
-        pack_in_cache(list(packed.values()), (model.sha256, ARITHMETIC_VERSION), model.label)
-    return packed
-
-
-def load_weights(model: ModelFile, arithmetic: Arithmetic) -> dict[Matrix, PackedMatrix]:
-    packed = _packed_as(model, _FORMATS.get(arithmetic.precision, np.uint8))
-    if arithmetic.kept_high:
-        packed |= {
-            m: p for m, p in _packed_as(model, np.int16).items() if m.name in arithmetic.kept_high
-        }
-    for matrix in model.transformer.matrices:
-        if matrix.exact:
-            packed[matrix] = PackedMatrix(matrix, np.float32, None)
-            packed[matrix].pack_in_memory()
-    return packed
 
 
 class Engine:
@@ -72,9 +40,16 @@ class Engine:
         self.batch_tokens = 1024 if self.streamed else 512
 
     def map(
-        self, sequences: Sequence[Tokens], work: Callable[[CpuOps, Batch, slice], T]
+        self,
+        sequences: Sequence[Tokens],
+        work: Callable[[CpuOps, Batch, slice], T],
+        wide: bool = False,
     ) -> list[T]:
-        """Call `work` on consecutive batches, and return its results in order."""
+        """Call `work` on consecutive batches, and return its results in order.
+
+        With `wide`, narrowed matrices use all 8 bits.
+        """
+        packed = {matrix: p.wide for matrix, p in self.packed.items()} if wide else self.packed
         parts = list(self._partition([len(sequence.ids) for sequence in sequences]))
 
         def run(part: slice, shared: bool = False) -> T:
@@ -82,7 +57,7 @@ class Engine:
                 self._local.ops = CpuOps(self.packed, self._attention_format)
                 self._local.helpers = self._pool, [Scratch() for _ in range(self.threads - 1)]
             ops = self._local.ops
-            batch = Batch(sequences[part])
+            ops.packed, batch = packed, Batch(sequences[part])
             shared = shared and len(batch.ids) * self._largest_matrix >= cpu.WORTH_SHARING
             ops.helpers = self._local.helpers if shared else None
             with np.errstate(all="ignore"):  # a row that overflows is reported by its caller

@@ -7,9 +7,10 @@ import numpy as np
 from tokenmill.core.cpu import CpuOps
 from tokenmill.core.kernels import divergence, linear
 from tokenmill.core.kernels.elementary import IDENTITY, LOWEST
-from tokenmill.core.kernels.target import BLOCK, LANES
+from tokenmill.core.kernels.target import LANES
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.scratch import Scratch
+from tokenmill.core.shapes import BLOCK
 
 NLL, KL, SAME_TOP = range(3)  # the measures of `compare_logits`
 _SLICE_BLOCKS, _SLICE_ROWS = 4, 512  # logits in hand at once: two models' fit the level 2 cache

@@ -1,27 +1,23 @@
 """Turn a model's matrices into the panels that the product kernel reads.
 
-Packed weights live in one mapped cache file for each number format, which all workers on a node
-share. A model too large for that stays in its GGUF and is packed a slice at a time for every
-batch, by the same code and so to the same bits.
+Weights that are not resident stay in their GGUF and are packed a slice at a time for every batch,
+by the same code and so to the same bits.
 """
 
-import mmap
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core import cache
 from tokenmill.core.gguf_file import Tensor
 from tokenmill.core.kernels import dequantize, rounding
-from tokenmill.core.kernels.compiler import build_identity
-from tokenmill.core.kernels.target import BLOCK
 from tokenmill.core.models.parts import Matrix, padded
 from tokenmill.core.models.weights import not_finite
-from tokenmill.core.scratch import Scratch, aligned_zeros
+from tokenmill.core.scratch import Scratch
+from tokenmill.core.shapes import BLOCK
 
-Format = type[np.float32] | type[np.int16] | type[np.uint8]
+Format = type[np.float32] | type[np.int16] | type[np.uint8] | type[np.int8]  # int8 is narrow
+Rounding = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
 _SLICE_WEIGHTS = 1 << 16  # packed at a time: the floats and codes fit the level 2 cache
 _SAMPLE_ROWS = 1024
 _NO_CHANNELS = np.zeros((2, 0), np.float32)
@@ -82,6 +78,7 @@ class PackedMatrix:
         self.blocks = len(matrix.rows) // BLOCK
         self.words = BLOCK * self.inputs * np.dtype(format).itemsize // 4  # in one block
         self.resident: Panels | None = None
+        self.wide = self  # for narrow codes, the same matrix with all 8 bits
         self.input_channels = self._weight_channels = _NO_CHANNELS
         self._mean_input = np.zeros(self.inputs, np.float32)
         self._mean_row: np.ndarray | None = None
@@ -95,7 +92,9 @@ class PackedMatrix:
     def nbytes(self) -> int:
         return 4 * self.blocks * (self.words + 3 * BLOCK)
 
-    def panels(self, start: int, stop: int, scratch: Scratch) -> Iterator[Panels]:
+    def panels(
+        self, start: int, stop: int, scratch: Scratch, round_rows: Rounding = rounding.round_rows
+    ) -> Iterator[Panels]:
         """The blocks of outputs from `start` up to `stop`, in one or more slices."""
         if self.resident:
             yield Panels(
@@ -104,68 +103,39 @@ class PackedMatrix:
             return
         count = max(1, _SLICE_WEIGHTS // (BLOCK * self.inputs))
         for block in range(start, stop, count):
-            yield self._pack(block * BLOCK, min(block + count, stop) * BLOCK, scratch)
+            yield self._pack(block * BLOCK, min(block + count, stop) * BLOCK, scratch, round_rows)
 
-    def _pack(self, first: int, last: int, scratch: Scratch) -> Panels:
+    def _pack(self, first: int, last: int, scratch: Scratch, round_rows: Rounding) -> Panels:
         matrix, count = self.matrix, last - first
         weights = read_weights(matrix, matrix.rows[first:last], scratch)
         terms = np.zeros((3, count), np.float32)
         terms[rounding.BIAS] = matrix.bias[first:last]
-        if matrix.logits or self.format is np.uint8:
+        if matrix.logits or self.format().itemsize == 1:
             if self._mean_row is None:
                 # The softmax ignores what all rows share, and rounding does better without it.
                 shared = sample_weights(matrix).mean(axis=0) if matrix.logits else 0
                 self._mean_row = np.full(self.inputs, shared, np.float32)
             rounding.centre_rows(weights, self._mean_row, self._mean_input, terms)
         codes = scratch.get("weight codes", count, self.inputs, self.format)
-        rounding.round_rows(weights, self._weight_channels, codes, terms)
+        round_rows(weights, self._weight_channels, codes, terms)
         if not np.isfinite(weights if self.format is np.float32 else terms[rounding.STEP]).all():
             raise not_finite(" or ".join(tensor.name for tensor in matrix.tensors))
         words = scratch.get("panels", count // BLOCK, self.words, np.int32)
         rounding.arrange_panels(codes, terms, words)
         return Panels(first, words, terms.reshape(3, -1, BLOCK).swapaxes(0, 1).copy())
 
-    def lay_out(self, memory: np.ndarray) -> Panels:
+    def packed_bytes(self, round_rows: Rounding = rounding.round_rows) -> Iterator[bytes]:
+        """The contents of `reside_in`'s memory, piece by piece."""
+        terms = []
+        for panels in self.panels(0, self.blocks, Scratch(), round_rows):
+            terms.append(panels.terms.tobytes())
+            yield panels.words.tobytes()
+        yield from terms
+
+    def reside_in(self, memory: np.ndarray) -> None:
         words, terms = np.split(memory, [4 * self.blocks * self.words])
-        return Panels(
+        self.resident = Panels(
             0,
             words.view(np.int32).reshape(self.blocks, -1),
             terms.view(np.float32).reshape(-1, 3, BLOCK),
         )
-
-    def packed_bytes(self, scratch: Scratch) -> Iterator[np.ndarray]:
-        """The contents of `lay_out`'s memory, piece by piece."""
-        terms = []
-        for panels in self.panels(0, self.blocks, scratch):
-            terms.append(panels.terms)
-            yield panels.words
-        yield np.concatenate(terms)
-
-    def pack_in_memory(self) -> None:
-        memory = aligned_zeros(self.nbytes)
-        memory[:] = np.frombuffer(
-            b"".join(p.tobytes() for p in self.packed_bytes(Scratch())), np.uint8
-        )
-        self.resident = self.lay_out(memory)
-
-
-def pack_in_cache(matrices: Sequence[PackedMatrix], identity: object, label: str) -> None:
-    """Make matrices of one format resident, in a shared mapping."""
-
-    def write(path: Path) -> None:
-        scratch = Scratch()
-        with path.open("wb") as file:
-            for matrix in matrices:
-                file.writelines(piece.data for piece in matrix.packed_bytes(scratch))
-
-    format = np.dtype(matrices[0].format)
-    key = (identity, format.name, build_identity(), [packed.matrix.name for packed in matrices])
-    try:
-        with cache.fetch("weights", key, f"{label}, {8 * format.itemsize} bits", write).open(
-            "rb"
-        ) as file:
-            memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    except OSError:  # no room on the disk: they are packed for each batch instead
-        return
-    for matrix in matrices:
-        matrix.resident, memory = matrix.lay_out(memory[: matrix.nbytes]), memory[matrix.nbytes :]

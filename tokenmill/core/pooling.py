@@ -9,6 +9,10 @@ from tokenmill.core.cpu import CpuOps
 from tokenmill.core.engine import Engine
 from tokenmill.core.models.transformer import Dense, Transformer
 
+# Rounding errors average out over a row's tokens. A row with no more than this many has the
+# largest errors, and so it does not use narrow codes.
+_SHORT_ROW = 8
+
 
 def pooled_positions(ids: np.ndarray, pooling: str, skipped: int = 0) -> Tokens:
     """`skipped` leading tokens, a prompt's, stay out of the pool."""
@@ -34,7 +38,13 @@ def pool(
             x = layer(ops, x)
         return x[:, :width].copy()
 
-    return np.concatenate(engine.map(sequences, work) or [np.zeros((0, width), np.float32)])
+    if pooling == "none":
+        return np.concatenate(engine.map(sequences, work) or [np.zeros((0, width), np.float32)])
+    vectors = np.empty((len(sequences), width), np.float32)
+    for short in (False, True):
+        if rows := [i for i, s in enumerate(sequences) if (len(s.ids) <= _SHORT_ROW) == short]:
+            vectors[rows] = np.concatenate(engine.map([sequences[i] for i in rows], work, short))
+    return vectors
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:

@@ -12,14 +12,14 @@ from tokenmill.errors import RequestError
 _LONGEST = 256
 
 
-def sample_texts() -> list[str]:
-    return resources.files("tokenmill").joinpath("data/sample.txt").read_text("utf-8").splitlines()
+def sample_texts(name: str = "sample") -> list[str]:
+    return resources.files("tokenmill").joinpath(f"data/{name}.txt").read_text("utf-8").splitlines()
 
 
 def sample_tokens(model: ModelFile, held_out: bool) -> list[Tokens]:
-    """Alternate texts, so that accuracy is never checked on those that calibrated."""
-    texts, size = sample_texts()[held_out::2], model.vocabulary_size
-    texts.append(" ".join(texts))
+    """Accuracy is never checked on the texts that calibrated. One long text joins the others."""
+    texts, size = sample_texts("sample" if held_out else "calibration"), model.vocabulary_size
+    texts.insert(0, " ".join(texts[::-3]))
     try:
         bodies = [ids % size for ids in model.splitter.split(texts)]
     except RequestError:  # no usable vocabulary

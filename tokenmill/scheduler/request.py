@@ -42,12 +42,12 @@ class Request:
 
 
 def choose(model: ModelFile, job: Job, precision: str, threads: int) -> Arithmetic:
-    if precision != "auto":
+    pooling = job.settings.pooling if isinstance(job.settings, EmbedSettings) else None
+    if precision in ("exact", "high") or job.task not in ("embed", "perplexity"):
         return Arithmetic(precision)
     from tokenmill.core.accuracy import choose_arithmetic
 
-    assert isinstance(job.settings, EmbedSettings)
-    return choose_arithmetic(model, job.settings.pooling, threads)
+    return choose_arithmetic(model, precision, pooling, threads)
 
 
 def make_request(

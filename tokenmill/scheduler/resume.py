@@ -30,8 +30,7 @@ def mismatch(what: str) -> RequestError:
 
 
 def stored_arithmetic(manifest: Manifest) -> list[Arithmetic]:
-    chosen = [model["arithmetic"] for model in manifest.models]
-    return [Arithmetic(a["precision"], tuple(a["kept_high"]), a["accuracy"]) for a in chosen]
+    return [Arithmetic.from_dict(model["arithmetic"]) for model in manifest.models]
 
 
 def check_settings(manifest: Manifest, fingerprint: dict[str, Any], job: Job) -> None:

@@ -28,7 +28,7 @@ from tokenmill.core.kernels.memory import (
     transpose,
 )
 from tokenmill.core.kernels.rounding import SMALLEST_STEP
-from tokenmill.core.kernels.target import BLOCK, LANES, MIX_TILE, SCORE_TILE
+from tokenmill.core.kernels.target import LANES, MIX_TILE, SCORE_TILE
 from tokenmill.core.kernels.tile import mix_tile, score_tile
 from tokenmill.core.kernels.vector import (
     Floats,
@@ -43,10 +43,9 @@ from tokenmill.core.kernels.vector import (
     to_floats,
     where,
 )
+from tokenmill.core.shapes import BLOCK, HEAD_UNIT, MAX_HEAD
 
 KEY_BLOCK = 128
-HEAD_UNIT = 32  # heads are padded to a multiple of this
-MAX_HEAD = 512
 _LARGEST_CODE = np.float32(16383)
 _LARGEST_L1 = 130000.0  # (130000 + MAX_HEAD / 2) * 16383 * 1.001 < 2**31
 _HEAD_TILE, _KEY_TILE = MAX_HEAD * LANES, (KEY_BLOCK + 4) * LANES

@@ -16,7 +16,7 @@ from tokenmill.core.kernels.memory import (
     store,
 )
 from tokenmill.core.kernels.rounding import BIAS, OFFSET, STEP
-from tokenmill.core.kernels.target import BLOCK, LANES, LINEAR_TILES
+from tokenmill.core.kernels.target import LANES, LINEAR_TILES
 from tokenmill.core.kernels.tile import half_tile, linear_tile, panel_width, tile_rows, uses_pairs
 from tokenmill.core.kernels.vector import (
     Floats,
@@ -28,6 +28,7 @@ from tokenmill.core.kernels.vector import (
     to_floats,
     where,
 )
+from tokenmill.core.shapes import BLOCK
 
 # What becomes of the activated product.
 STORE, ADD, GATE, LOGITS, LOG_SUM_EXP = range(5)

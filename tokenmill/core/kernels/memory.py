@@ -1,7 +1,7 @@
 """Pointers, and the loads and stores that move vectors. Offsets count elements, unchecked.
 
-The type that a pointer points to is its number format: float32, int16 or uint8 codes. One
-32-bit word holds 1, 2 or 4 of them.
+The type that a pointer points to is its number format: float32, int16, uint8, or int8 for the
+narrow bytes that `tile.py` describes. One 32-bit word holds 1, 2 or 4 codes.
 """
 
 from typing import Any, TypeAlias
@@ -14,7 +14,6 @@ from numba.extending import intrinsic
 
 from tokenmill.core.kernels.target import LANES
 from tokenmill.core.kernels.vector import (
-    F32,
     I32,
     I64,
     Vector,
@@ -31,7 +30,11 @@ Array: TypeAlias = np.ndarray[Any, Any]
 # Adding this to a float leaves its nearest integer in the low bits.
 ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = (0x4B400000 * 0x101) & 0xFFFFFFFF  # what it leaves in a word of four bytes
-BYTE_ZERO = 128  # byte codes are unsigned, as the dot instruction wants them
+# Byte codes are unsigned, as the dot instruction wants them, and so this word stands for zeros.
+_ZERO_BYTES = 0x80808080
+# Of every four words of narrow codes, two count in double steps, and the second is signed.
+NARROW_STEPS = (2, 2, 1, 1)
+_NARROW_ZEROS = (_ZERO_BYTES, 0, _ZERO_BYTES, _ZERO_BYTES)
 
 
 def address(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, kind: ir.Type) -> ir.Value:
@@ -42,20 +45,18 @@ def code_bytes(codes: types.Type) -> int:
     return int(codes.dtype.bitwidth) // 8
 
 
-def by_format(*, float32: float, int16: float, uint8: float) -> Any:
+def by_format(**values: int) -> Any:
     """A function of a pointer or array that gives its format's value, as a constant."""
 
     @intrinsic
     def select(_: Any, codes: Any) -> Any:
-        value = {4: float32, 2: int16, 1: uint8}[code_bytes(codes)]
-        if isinstance(value, int):
-            return emit(types.int64, (codes,), lambda *_: I64(value))
-        return emit(types.float32, (codes,), lambda *_: F32(value))
+        return emit(types.int64, (codes,), lambda *_: I64(values[codes.dtype.name]))
 
     return select
 
 
-per_word = by_format(float32=1, int16=2, uint8=4)
+per_word = by_format(float32=1, int16=2, uint8=4, int8=4)
+is_narrow = by_format(float32=0, int16=0, uint8=0, int8=1)
 
 
 @intrinsic
@@ -143,13 +144,23 @@ def _rounded(builder: ir.IRBuilder, x: ir.Value, factor: ir.Value, size: int) ->
     factor = factor if factor.type == x.type else broadcast(builder, factor, lanes)
     if size == 4:
         return builder.fmul(x, factor)
-    rounder = x.type([ROUNDER + (BYTE_ZERO if size == 1 else 0)] * lanes)
-    shifted = call_lanewise(builder, "fmuladd", x, factor, rounder)
+    shifted = call_lanewise(builder, "fmuladd", x, factor, x.type([ROUNDER] * lanes))
     return builder.bitcast(shifted, ir.VectorType(I32, lanes))
 
 
 def _factor_type(factor: types.Type) -> types.Type:
     return factor if isinstance(factor, Vector) else types.float32
+
+
+def _zeros(codes: types.Type) -> list[int]:
+    return list(_NARROW_ZEROS * 4 if codes.dtype == types.int8 else [_ZERO_BYTES] * LANES)
+
+
+@intrinsic
+def zero_codes(_: Any, codes: Any) -> Any:
+    """The 16 words that stand for a block of zeros, in a byte format."""
+    words = Vector(types.int32, LANES)
+    return emit(words, (codes,), lambda *_: words.llvm(_zeros(codes)))
 
 
 @intrinsic
@@ -158,18 +169,21 @@ def store_codes(_: Any, codes: Any, offset: Any, x: Any, factor: Any) -> Any:
     size = code_bytes(codes)
 
     def body(builder: ir.IRBuilder, base: Any, index: Any, value: Any, scale: Any) -> None:
+        if codes.dtype == types.int8:
+            per_step = value.type([1 / step for step in NARROW_STEPS] * (x.lanes // 4))
+            scale = builder.fmul(broadcast(builder, scale, x.lanes), per_step)
         value = _rounded(builder, value, scale, size)
         if size == 2:
             value = builder.trunc(value, ir.VectorType(ir.IntType(16), x.lanes))
         elif size == 1:  # a word takes a lane from each quarter, which needs no shuffle
-            count = x.lanes // 4
-            words = ir.VectorType(I32, count)
             quarters = [
-                shuffle(builder, value, value, range(i * count, (i + 1) * count)) for i in range(4)
+                shuffle(builder, value, value, range(i * LANES, (i + 1) * LANES)) for i in range(4)
             ]
-            value = builder.sub(quarters[0], words([_ROUNDER_BITS] * count))
+            words = ir.VectorType(I32, LANES)
+            value = builder.add(quarters[0], words([_ZERO_BYTES - _ROUNDER_BITS] * LANES))
             for i in (1, 2, 3):
-                value = builder.add(value, builder.shl(quarters[i], words([8 * i] * count)))
+                value = builder.add(value, builder.shl(quarters[i], words([8 * i] * LANES)))
+            value = builder.xor(value, words([zero ^ _ZERO_BYTES for zero in _zeros(codes)]))
         _put(builder, base, index, value)
 
     return emit(types.none, (codes, types.int64, x, _factor_type(factor)), body)

@@ -12,7 +12,6 @@ import numpy as np
 
 from tokenmill.core.kernels.compiler import inline, kernel
 from tokenmill.core.kernels.memory import (
-    BYTE_ZERO,
     Array,
     Pointer,
     as_words,
@@ -26,8 +25,8 @@ from tokenmill.core.kernels.memory import (
     store_codes,
     transpose,
 )
-from tokenmill.core.kernels.target import BLOCK, GROUP_FLOATS, LANES
-from tokenmill.core.kernels.tile import pair_products, panel_width, uses_pairs
+from tokenmill.core.kernels.target import GROUP_FLOATS, LANES
+from tokenmill.core.kernels.tile import pair_products, panel_width, sign_bytes, uses_pairs
 from tokenmill.core.kernels.vector import (
     bits,
     fma,
@@ -38,12 +37,13 @@ from tokenmill.core.kernels.vector import (
     splat,
     total,
 )
+from tokenmill.core.shapes import BLOCK, MAX_WIDTH
 
-MAX_WIDTH = 65536  # the summed dimension; 65536 x 255 x 127 still fits an int32
 # Rounding adds at most sqrt(MAX_WIDTH) / 2 to the norm, and 46128**2 < 2**31.
 _PER_NORM = np.float32(1 / 46000)
 SMALLEST_STEP = np.float32(1e-30)
-_PER_SHORT, _PER_BYTE = np.float32(1 / 16383), np.float32(1 / 127)
+_PER_SHORT = np.float32(1 / 16383)
+_PER_BYTE = np.float32(1 / 126.9)  # half of that rounds to 63
 
 # Rows of `terms`, which has a column for each row of codes. An offset is an int32.
 STEP, OFFSET, BIAS = range(3)
@@ -53,13 +53,13 @@ GAIN, SHIFT = range(2)
 
 @inline
 def _rotate(x: Pointer, width: int, channels: Array, rotated: Pointer) -> np.float32:
-    """Returns the largest magnitude."""
+    """Returns the step for bytes."""
     gain, shift, largest = row(channels, GAIN), row(channels, SHIFT), bits(splat(0.0, BLOCK))
     for j in range(0, width, BLOCK):
         v = hadamard(fma(load(x, j, BLOCK), load(gain, j, BLOCK), load(shift, j, BLOCK)))
         largest = maximum(largest, bits(magnitude(v)))
         store(rotated, j, v)
-    return peak(largest)
+    return peak(largest) * _PER_BYTE + SMALLEST_STEP
 
 
 @inline
@@ -82,8 +82,7 @@ def round_rows(x: Array, channels: Array, codes: Array, terms: Array) -> None:
     for first in range(0, rows, group):
         for i in range(first, min(first + group, rows)):
             if per_word(codes) == 4:
-                largest = _rotate(row(x, i), width, channels, at(rotated, (i - first) * width))
-                steps[i] = largest * _PER_BYTE + SMALLEST_STEP
+                steps[i] = _rotate(row(x, i), width, channels, at(rotated, (i - first) * width))
             elif per_word(codes) == 2:
                 steps[i] = _step_by_norm(row(x, i), width) + SMALLEST_STEP
             else:
@@ -95,9 +94,24 @@ def round_rows(x: Array, channels: Array, codes: Array, terms: Array) -> None:
                 store_codes(row(codes, i), j, load(values, j, BLOCK), factor)
                 for line in range(j, j + BLOCK, LANES):
                     prefetch(at(row(x, i + group), line), 1)
-    if uses_pairs(codes):
-        for i in range(rows):
-            offsets[i] = pair_products(row(codes, i), width // 2)
+        if uses_pairs(codes):
+            for i in range(first, min(first + group, rows)):
+                offsets[i] = pair_products(row(codes, i), width // per_word(codes))
+
+
+@kernel
+def rotate_rows(x: Array, channels: Array, terms: Array) -> None:
+    """Do in place what `round_rows` does before it rounds to bytes."""
+    for i in range(len(x)):
+        terms[STEP, i] = _rotate(row(x, i), x.shape[1], channels, row(x, i))
+
+
+@kernel
+def store_rows(x: Array, codes: Array) -> None:
+    """Store values that are already counted in steps."""
+    for i in range(len(x)):
+        for j in range(0, x.shape[1], BLOCK):
+            store_codes(row(codes, i), j, load(row(x, i), j, BLOCK), 1.0)
 
 
 @kernel
@@ -111,13 +125,7 @@ def arrange_panels(codes: Array, terms: Array, panels: Array) -> None:
     offsets = as_words(row(terms, OFFSET))
     if per_word(codes) == 4:
         for i in range(outputs):
-            words, sums = as_words(row(codes, i)), bits(splat(0.0, LANES))
-            for k in range(0, steps, LANES):
-                four = load(words, k, LANES)
-                two = (four & 0x00FF00FF) + (four >> 8 & 0x00FF00FF)
-                sums += (two & 0xFFFF) + (two >> 16)
-                store(words, k, four ^ 0x80808080)
-            offsets[i] = (total(sums) - width * BYTE_ZERO) * BYTE_ZERO
+            offsets[i] = sign_bytes(row(codes, i), steps)
     for i in range(0, outputs, LANES):
         panel = at(row(panels, 0), (i - i % across) * steps + i % across)
         for k in range(0, steps, LANES):

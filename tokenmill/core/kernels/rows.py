@@ -6,8 +6,9 @@ import numpy as np
 
 from tokenmill.core.kernels.compiler import kernel
 from tokenmill.core.kernels.memory import Array, at, load, prefetch, row, stack_floats, store
-from tokenmill.core.kernels.target import BLOCK, GROUP_FLOATS, LANES
+from tokenmill.core.kernels.target import GROUP_FLOATS, LANES
 from tokenmill.core.kernels.vector import fma, lane_numbers, maximum, splat, total, where
+from tokenmill.core.shapes import BLOCK
 
 # Rows of a norm's `affine`.
 WEIGHT, BIAS = range(2)

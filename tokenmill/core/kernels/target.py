@@ -9,7 +9,6 @@ from llvmlite import binding
 from numba.core import codegen, config
 
 LANES = 16  # logical lanes on every CPU, so that float sums run in one order
-BLOCK = 64  # widths are padded to this; an epilogue and a rotation work on one block
 # A pass over a row ends in a slow sum across lanes. Kernels make each pass over this many floats'
 # worth of rows before the next, so that those waits overlap while the rows stay in level 1.
 GROUP_FLOATS = 3072
@@ -39,13 +38,24 @@ class Tile(NamedTuple):
     vectors: int
 
 
-# By the bytes in one code. AVX-512 has 32 registers of 16 lanes, AVX2 16 of 8.
+# By number format. AVX-512 has 32 registers of 16 lanes, AVX2 16 of 8. Narrow codes, int8, take
+# two registers for each sum.
 if AVX512:
-    LINEAR_TILES = {4: Tile(6, 4), 2: Tile(8, 2) if SPARE_ADDERS else Tile(6, 4), 1: Tile(6, 4)}
+    LINEAR_TILES = {
+        "float32": Tile(6, 4),
+        "int16": Tile(8, 2) if SPARE_ADDERS else Tile(6, 4),
+        "uint8": Tile(6, 4),
+        "int8": Tile(6, 2),
+    }
     SCORE_TILE, MIX_TILE = Tile(16, 1), Tile(8, 2)
 elif AVX2:
-    LINEAR_TILES = {4: Tile(6, 1), 2: Tile(6, 1), 1: Tile(6 if VNNI else 4, 1)}
+    LINEAR_TILES = {
+        "float32": Tile(6, 1),
+        "int16": Tile(6, 1),
+        "uint8": Tile(6 if VNNI else 4, 1),
+        "int8": Tile(2, 1),
+    }
     SCORE_TILE = MIX_TILE = Tile(4, 1)
 else:
-    LINEAR_TILES = dict.fromkeys((4, 2, 1), Tile(4 if "neon" in _enabled else 2, 1))
-    SCORE_TILE = MIX_TILE = LINEAR_TILES[4]
+    SCORE_TILE = MIX_TILE = Tile(4 if "neon" in _enabled else 2, 1)
+    LINEAR_TILES = dict.fromkeys(("float32", "int16", "uint8", "int8"), MIX_TILE)

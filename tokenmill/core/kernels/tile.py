@@ -2,13 +2,16 @@
 
 A step takes one word from each row, broadcasts it, and multiplies it into a row of a panel.
 
-Where the CPU has spare adders, two int16 steps in three become one, by Winograd's identity
+Where the CPU has spare adders, two steps can become one, by Winograd's identity
 
     x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1.
 
 The last two terms belong to a row and to a column alone, so `pair_products` computes them once.
-Codes keep a spare bit for the additions, and sums wrap modulo 2**32, so the result has the same
-bits as the plain product.
+Sums wrap modulo 2**32, so the result is exact, but the additions need a spare bit in each code.
+
+- int16 codes have one. Two words in three are paired, which keeps every pipe busy.
+- Bytes have none. Narrow codes make one in two words of every four, by rounding those in double
+  steps. That costs 1.6 times the error, and a second set of sums, which count fourfold.
 """
 
 from collections.abc import Callable
@@ -21,7 +24,17 @@ from numba.extending import intrinsic
 
 from tokenmill.core.kernels import target
 from tokenmill.core.kernels.compiler import inline
-from tokenmill.core.kernels.memory import Pointer, address, as_words, by_format, code_bytes, load
+from tokenmill.core.kernels.memory import (
+    Pointer,
+    address,
+    as_words,
+    by_format,
+    code_bytes,
+    is_narrow,
+    load,
+    store,
+    zero_codes,
+)
 from tokenmill.core.kernels.target import LANES, LINEAR_TILES, NATIVE_LANES, Tile
 from tokenmill.core.kernels.vector import (
     F32,
@@ -31,8 +44,10 @@ from tokenmill.core.kernels.vector import (
     call,
     call_lanewise,
     emit,
+    joined,
     lane_numbers,
     shuffle,
+    split,
     total,
     where,
 )
@@ -72,11 +87,19 @@ def _dot_floats(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, w: ir.Value) -> ir
     return call_lanewise(b, "fmuladd", x, w, sums)
 
 
-def _add_shorts(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    return b.add(b.bitcast(x, _SHORTS), b.bitcast(y, _SHORTS))
+_DOTS = {4: _dot_floats, 2: _dot_shorts, 1: _dot_bytes}
 
 
-def _tile_product(tile_for: Callable[[int], Tile], winograd: bool = False) -> Any:
+def _add_codes(b: ir.IRBuilder, x: ir.Value, y: ir.Value, size: int) -> ir.Value:
+    codes = ir.VectorType(ir.IntType(8 * size), 4 * NATIVE_LANES // size)
+    return b.bitcast(b.add(b.bitcast(x, codes), b.bitcast(y, codes)), _WORDS)
+
+
+def _whole_triples(b: ir.IRBuilder, steps: ir.Value) -> ir.Value:
+    return b.sub(steps, b.urem(steps, I64(_TRIPLES)))
+
+
+def _tile_product(tile_for: Callable[[str], Tile], winograd: bool = False) -> Any:
     @intrinsic
     def product(
         _: Any, out: Any, out_width: Any, x: Any, x_row: Any, x_step: Any, w: Any, w_step: Any,
@@ -86,18 +109,23 @@ def _tile_product(tile_for: Callable[[int], Tile], winograd: bool = False) -> An
 
         All strides count words.
         """
-        size = code_bytes(x)
-        tile, dot = tile_for(size), {4: _dot_floats, 2: _dot_shorts, 1: _dot_bytes}[size]
+        size, narrow = code_bytes(x), x.dtype == types.int8
+        tile, dot = tile_for(x.dtype.name), _DOTS[size]
         kind = ir.VectorType(F32 if size == 4 else I32, NATIVE_LANES)
         columns = range(0, tile.vectors * LANES, NATIVE_LANES)
 
         def body(b: ir.IRBuilder, *values: ir.Value) -> None:
             out, out_width, x, x_row, x_step, w, w_step, steps = values
             x, w = b.bitcast(x, I32.as_pointer()), b.bitcast(w, I32.as_pointer())
-            sums = [
-                [cgutils.alloca_once_value(b, kind(None)) for _ in columns]
-                for _ in range(tile.rows)
-            ]
+
+            def zeros() -> list[list[ir.Value]]:
+                return [
+                    [cgutils.alloca_once_value(b, kind(None)) for _ in columns]
+                    for _ in range(tile.rows)
+                ]
+
+            sums = zeros()
+            paired_sums = zeros() if narrow else sums
 
             def word(r: int, k: ir.Value) -> ir.Value:
                 offset = b.add(b.mul(I64(r), x_row), b.mul(k, x_step))
@@ -116,24 +144,27 @@ def _tile_product(tile_for: Callable[[int], Tile], winograd: bool = False) -> An
 
             def double_step(k0: ir.Value, k1: ir.Value) -> None:
                 first, second = panel_row(k0), panel_row(k1)
-                for r, row_sums in enumerate(sums):
+                for r, row_sums in enumerate(paired_sums):
                     x0, x1 = word(r, k0), word(r, k1)
                     for slot, w0, w1 in zip(row_sums, first, second, strict=True):
-                        left, right = _add_shorts(b, x0, w1), _add_shorts(b, x1, w0)
+                        left, right = _add_codes(b, x0, w1, size), _add_codes(b, x1, w0, size)
                         b.store(dot(b, b.load(slot), left, right), slot)
 
-            paired = I64(0)
-            if winograd and size == 2:
-                paired = b.sub(steps, b.urem(steps, I64(_TRIPLES)))
-                with cgutils.for_range_slice(b, I64(0), paired, I64(3)) as (k, _):
+            done = I64(0)
+            if narrow or (winograd and size == 2):
+                done, period = (steps, 4) if narrow else (_whole_triples(b, steps), 3)
+                with cgutils.for_range_slice(b, I64(0), done, I64(period)) as (k, _):
                     double_step(k, b.add(k, I64(1)))
-                    step(b.add(k, I64(2)))
-            with cgutils.for_range_slice(b, paired, steps, I64(1)) as (k, _):
+                    for plain in range(2, period):
+                        step(b.add(k, I64(plain)))
+            with cgutils.for_range_slice(b, done, steps, I64(1)) as (k, _):
                 step(k)
-            for r, row_sums in enumerate(sums):
-                for c, slot in zip(columns, row_sums, strict=True):
-                    offset = b.add(b.mul(I64(r), out_width), I64(c))
-                    b.store(b.load(slot), address(b, out, offset, kind), align=4)
+            for r in range(tile.rows):
+                for c, slot, paired_slot in zip(columns, sums[r], paired_sums[r], strict=True):
+                    value, offset = b.load(slot), b.add(b.mul(I64(r), out_width), I64(c))
+                    if narrow:
+                        value = b.add(value, b.mul(b.load(paired_slot), kind([4] * kind.count)))
+                    b.store(value, address(b, out, offset, kind), align=4)
 
         index = types.int64
         return emit(types.none, (out, index, x, index, index, w, index, index), body)
@@ -143,25 +174,27 @@ def _tile_product(tile_for: Callable[[int], Tile], winograd: bool = False) -> An
 
 linear_tile = _tile_product(LINEAR_TILES.__getitem__, winograd=target.SPARE_ADDERS)
 half_tile = _tile_product(
-    lambda size: LINEAR_TILES[size]._replace(rows=LINEAR_TILES[size].rows // 2), target.SPARE_ADDERS
+    lambda name: LINEAR_TILES[name]._replace(rows=LINEAR_TILES[name].rows // 2), target.SPARE_ADDERS
 )
 score_tile = _tile_product(lambda _: target.SCORE_TILE)
 mix_tile = _tile_product(lambda _: target.MIX_TILE)
 
-tile_rows = by_format(
-    float32=LINEAR_TILES[4].rows, int16=LINEAR_TILES[2].rows, uint8=LINEAR_TILES[1].rows
-)
-panel_width = by_format(
-    float32=LINEAR_TILES[4].vectors * LANES,
-    int16=LINEAR_TILES[2].vectors * LANES,
-    uint8=LINEAR_TILES[1].vectors * LANES,
-)
-uses_pairs = by_format(float32=0, int16=int(target.SPARE_ADDERS), uint8=0)
+tile_rows = by_format(**{name: tile.rows for name, tile in LINEAR_TILES.items()})
+panel_width = by_format(**{name: tile.vectors * LANES for name, tile in LINEAR_TILES.items()})
+uses_pairs = by_format(float32=0, int16=int(target.SPARE_ADDERS), uint8=0, int8=1)
 
 
 @intrinsic
-def _add_products(_: Any, sums: Any, x: Any, y: Any) -> Any:
-    return emit(sums, (sums, x, y), _dot_shorts if target.SPARE_ADDERS else lambda _, s, *__: s)
+def _add_products(_: Any, sums: Any, x: Any, y: Any, codes: Any) -> Any:
+    """One dot step on 16 words in the format of `codes`."""
+
+    def body(b: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        if values[0].type.count == NATIVE_LANES:
+            return (_dot_bytes if code_bytes(codes) == 1 else _dot_shorts)(b, *values[:3])
+        halves = zip(*(split(b, value) for value in values[:3]), strict=True)
+        return joined(b, [body(b, *half) for half in halves])
+
+    return emit(sums, (sums, x, y, codes), body)
 
 
 @inline
@@ -169,8 +202,27 @@ def pair_products(codes: Pointer, steps: int) -> int:
     """What Winograd's steps add to every sum of this row of codes. Reads one word past them."""
     words, lanes = as_words(codes), lane_numbers(LANES)
     sums = lanes * 0
+    if is_narrow(codes):
+        for k in range(0, steps, LANES):
+            sums = _add_products(sums, load(words, k, LANES), load(words, k + 1, LANES), codes)
+        return 4 * total(where(lanes % 4 < 1, sums, 0))
     for group in range(0, steps - steps % _TRIPLES, _TRIPLES):
         for start in range(0, _TRIPLES, LANES):
             firsts = where((lanes + start) % 3 < 1, load(words, group + start, LANES), 0)
-            sums = _add_products(sums, firsts, load(words, group + start + 1, LANES))
+            sums = _add_products(sums, firsts, load(words, group + start + 1, LANES), codes)
     return total(sums)
+
+
+@inline
+def sign_bytes(codes: Pointer, steps: int) -> int:
+    """Make a row of weights signed. Returns its sum with zeros, which is in all of its sums."""
+    words, lanes, zeros = as_words(codes), lane_numbers(LANES), zero_codes(codes)
+    sums, paired = lanes * 0, lanes * 0
+    for k in range(0, steps, LANES):
+        store(words, k, load(words, k, LANES) ^ zeros)
+    for k in range(0, steps, LANES):
+        sums = _add_products(sums, zeros, load(words, k, LANES), codes)
+        if is_narrow(codes):
+            unsigned = load(words, k + 1, LANES) ^ zeros
+            paired = _add_products(paired, unsigned, load(words, k, LANES), codes)
+    return total(where(lanes % 4 < 1, paired * 4, sums) if is_narrow(codes) else sums)

@@ -202,25 +202,25 @@ def from_bits(_: Any, x: Any) -> Any:
     return emit(floats, (x,), lambda builder, value: builder.bitcast(value, floats.llvm))
 
 
-def _halves(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
+def split(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
     half = value.type.count // 2
     return [shuffle(builder, value, value, range(start, start + half)) for start in (0, half)]
 
 
-def _joined(builder: ir.IRBuilder, pair: Sequence[ir.Value]) -> ir.Value:
+def joined(builder: ir.IRBuilder, pair: Sequence[ir.Value]) -> ir.Value:
     return shuffle(builder, pair[0], pair[1], range(2 * pair[0].type.count))
 
 
 @intrinsic
 def halves(_: Any, x: Any) -> Any:
     pair = types.UniTuple(Vector(x.dtype, x.lanes // 2), 2)
-    return emit(pair, (x,), lambda builder, v: cgutils.pack_array(builder, _halves(builder, v)))
+    return emit(pair, (x,), lambda builder, v: cgutils.pack_array(builder, split(builder, v)))
 
 
 def _reduction(x: Vector, combine: Emitter, dtype: types.Type) -> Any:
     def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         while value.type.count > 1:
-            value = combine(builder, *_halves(builder, value))
+            value = combine(builder, *split(builder, value))
         return builder.bitcast(builder.extract_element(value, I32(0)), _ELEMENTS[dtype])
 
     return emit(dtype, (x,), body)
@@ -256,12 +256,12 @@ def hadamard(_: Any, x: Any) -> Any:
             return [builder.fadd(a, b), builder.fsub(a, b)]
 
         pairs = []
-        for half in _halves(builder, value):
-            pair = butterfly(*_halves(builder, half))
+        for half in split(builder, value):
+            pair = butterfly(*split(builder, half))
             for patterns in (in_quads, in_quads, of_quads, of_quads):
                 pair = butterfly(*(shuffle(builder, pair[0], pair[1], p) for p in patterns))
-            pairs.append(_joined(builder, pair))
-        return _joined(builder, butterfly(*pairs))
+            pairs.append(joined(builder, pair))
+        return joined(builder, butterfly(*pairs))
 
     return emit(x, (x,), body)
 
@@ -280,12 +280,12 @@ def look_up(_: Any, table: Any, indices: Any) -> Any:
     def pick(b: ir.IRBuilder, values: ir.Value, index: ir.Value) -> ir.Value:
         lanes = index.type.count
         if lanes > NATIVE_LANES:
-            return _joined(b, [pick(b, values, half) for half in _halves(b, index)])
+            return joined(b, [pick(b, values, half) for half in split(b, index)])
         if AVX512:
             return call(b, "llvm.x86.avx512.permvar.sf.512", native, values, index)
         if AVX2:
             low, high = (
-                call(b, "llvm.x86.avx2.permps", native, half, index) for half in _halves(b, values)
+                call(b, "llvm.x86.avx2.permps", native, half, index) for half in split(b, values)
             )
             return b.select(
                 _less(b, b.shl(index, index.type([28] * lanes)), index.type(None)), high, low

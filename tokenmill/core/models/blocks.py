@@ -6,18 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.batch import Batch
-from tokenmill.core.models.parts import (
-    HEAD_UNIT,
-    MAX_HEAD,
-    UNLIMITED,
-    Heads,
-    Matrix,
-    Norm,
-    Ops,
-    padded,
-)
+from tokenmill.core.models.parts import UNLIMITED, Heads, Matrix, Norm, Ops, padded
 from tokenmill.core.models.rope import Rope
 from tokenmill.core.models.weights import Weights
+from tokenmill.core.shapes import HEAD_UNIT, MAX_HEAD
 from tokenmill.errors import RequestError
 
 _ACTIVATIONS = {

@@ -11,13 +11,12 @@ import numpy as np
 
 from tokenmill.core.batch import Batch
 from tokenmill.core.gguf_file import Tensor
+from tokenmill.core.shapes import BLOCK, HEAD_UNIT
 
-WIDTH_UNIT, HEAD_UNIT = 64, 32
-MAX_WIDTH, MAX_HEAD = 65536, 512
 UNLIMITED = 1 << 29  # a window that hides no key
 
 
-def padded(size: int, unit: int = WIDTH_UNIT) -> int:
+def padded(size: int, unit: int = BLOCK) -> int:
     return size + -size % unit
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.gguf_file import GGUFFile, Tensor
-from tokenmill.core.models.parts import MAX_WIDTH, WIDTH_UNIT, Matrix, Norm, padded
+from tokenmill.core.models.parts import Matrix, Norm, padded
+from tokenmill.core.shapes import BLOCK, MAX_WIDTH
 from tokenmill.errors import RequestError
 
 # Settings that repeat a tensor's shape, or apply only with another setting that is checked.
@@ -123,7 +124,7 @@ class Weights:
         width = len(bias) // 2 if gated else len(bias)
         if gated:
             halves = [pad_indices(np.arange(width) + start) for start in (0, width)]
-            rows = np.hstack([half.reshape(-1, WIDTH_UNIT // 2) for half in halves]).ravel()
+            rows = np.hstack([half.reshape(-1, BLOCK // 2) for half in halves]).ravel()
         rows = pad_indices(np.arange(width) if rows is None else rows)
         label = ("output" if logits else names[0]) + (f".{expert[0]}" if expert else "")
         columns = None if columns is None else pad_indices(columns)
@@ -152,7 +153,7 @@ class Weights:
 
 
 def pad_indices(indices: np.ndarray) -> np.ndarray:
-    return np.concatenate([indices, np.full(-len(indices) % WIDTH_UNIT, -1)])
+    return np.concatenate([indices, np.full(-len(indices) % BLOCK, -1)])
 
 
 def not_finite(name: str) -> RequestError:

@@ -1,0 +1,73 @@
+"""Measure how far an engine's present weights stray from those it had when a check was made."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from tokenmill.core.batch import Tokens
+from tokenmill.core.engine import Engine
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.pooling import cosines, pool, pooled_positions
+from tokenmill.core.samples import sample_tokens
+from tokenmill.core.scoring import measure_windows
+
+
+class Check(ABC):
+    THRESHOLDS: ClassVar[dict[str, float]]  # the least of each measure; see docs/precision.md
+
+    def __init__(self, engine: Engine, model: ModelFile) -> None:
+        self.engine, self.texts = engine, sample_tokens(model, held_out=True)
+        self._few = self.texts[1::4]
+        self.expected, self._expected_of_few = self.run(self.texts), self.run(self._few)
+
+    @abstractmethod
+    def run(self, texts: Sequence[Tokens]) -> np.ndarray: ...
+
+    @abstractmethod
+    def compare(self, found: np.ndarray) -> list[float]:
+        """The measures that THRESHOLDS names."""
+
+    def measure(self) -> dict[str, float]:
+        values = np.nan_to_num(self.compare(self.run(self.texts)))
+        return dict(zip(self.THRESHOLDS, values.tolist(), strict=True))
+
+    def squared_error(self) -> float:
+        """A quicker measure, that is good for ranking only."""
+        return float(np.square(self.run(self._few) - self._expected_of_few).sum())
+
+
+class EmbeddingCheck(Check):
+    THRESHOLDS: ClassVar = {
+        "mean_cosine": 0.9995,
+        "worst_cosine": 0.998,
+        "mean_centred_cosine": 0.999,
+        "worst_centred_cosine": 0.995,
+    }
+
+    def __init__(self, engine: Engine, model: ModelFile, pooling: str) -> None:
+        self.transformer, self.pooling = model.transformer, pooling
+        super().__init__(engine, model)
+
+    def run(self, texts: Sequence[Tokens]) -> np.ndarray:
+        model, rows = self.transformer, [pooled_positions(t.ids, self.pooling) for t in texts]
+        return pool(self.engine, model, rows, self.pooling, model.dense).astype(np.float64)
+
+    def compare(self, found: np.ndarray) -> list[float]:
+        mean = self.expected.mean(axis=0)
+        plain, centred = cosines(found, self.expected), cosines(found - mean, self.expected - mean)
+        return [plain.mean(), plain.min(), centred.mean(), centred.min()]
+
+
+class PerplexityCheck(Check):
+    THRESHOLDS: ClassVar = {"likelihood_kept": 0.997}
+
+    def run(self, texts: Sequence[Tokens]) -> np.ndarray:
+        windows = [(text.ids, len(text.ids) - 1) for text in texts if len(text.ids) > 1]
+        return np.concatenate(measure_windows(self.engine, windows)).ravel()
+
+    def compare(self, found: np.ndarray) -> list[float]:
+        # Small errors raise the expected NLL by half their mean square. The NLL's own mean would
+        # need a hundred times the text to show that.
+        return [np.exp(-np.square(found - self.expected).mean() / 2)]

@@ -1,0 +1,129 @@
+"""Give a model's matrices their number formats, and keep them packed where there is room.
+
+Packed weights live in mapped cache files, which all workers on a node share.
+"""
+
+import mmap
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache as memoize
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.core import cache, machine
+from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
+from tokenmill.core.calibration import conditioning, visit_inputs
+from tokenmill.core.compensation import Compensation
+from tokenmill.core.kernels import target
+from tokenmill.core.kernels.compiler import build_identity
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.models.parts import Matrix
+from tokenmill.core.packing import Format, PackedMatrix
+from tokenmill.core.samples import sample_tokens
+from tokenmill.core.scratch import Scratch, aligned_zeros
+
+Packed = dict[Matrix, PackedMatrix]
+
+_PACKED_GIB = 3.0  # larger models stay in their GGUF
+_MOST_COMPENSATED = 200_000_000  # weights; a larger model would take minutes to prepare
+
+
+def load_weights(model: ModelFile, arithmetic: Arithmetic) -> Packed:
+    if arithmetic.precision in ("exact", "high"):
+        packed = _rounded_to_nearest(
+            model, np.int16 if arithmetic.precision == "high" else np.float32
+        )
+    else:
+        packed, *narrow = _as_bytes(model)
+        if narrow:  # otherwise this CPU is faster with all 8 bits
+            packed |= {m: p for m, p in narrow[0].items() if m.name in arithmetic.narrowed}
+        if arithmetic.kept_high:
+            high = _rounded_to_nearest(model, np.int16)
+            packed |= {m: p for m, p in high.items() if m.name in arithmetic.kept_high}
+    for matrix in model.transformer.matrices:
+        if matrix.exact:
+            packed[matrix] = PackedMatrix(matrix, np.float32, None)
+            _reside([packed[matrix]], _in_memory(list(packed[matrix].packed_bytes())))
+    return packed
+
+
+def can_narrow(model: ModelFile) -> bool:
+    return target.SPARE_ADDERS and _is_compensated(model)
+
+
+def _is_compensated(model: ModelFile) -> bool:
+    return sum(matrix.size for matrix in model.transformer.matrices) <= _MOST_COMPENSATED
+
+
+def _rounded_to_nearest(model: ModelFile, format: Format) -> Packed:
+    packed = {m: PackedMatrix(m, format, None) for m in model.transformer.matrices if not m.exact}
+    _reside_if_room(model, list(packed.values()))
+    return packed
+
+
+def _as_bytes(model: ModelFile) -> list[Packed]:
+    """The matrices in 8-bit codes, and then in narrow ones if those are faster."""
+    at_high = memoize(lambda: load_weights(model, Arithmetic("high")))
+    conditions = conditioning(model, at_high)
+    formats: list[Format] = [np.uint8, np.int8] if can_narrow(model) else [np.uint8]
+    versions = [{m: PackedMatrix(m, f, c) for m, c in conditions.items()} for f in formats]
+    matrices = [packed for version in versions for packed in version.values()]
+    for packed in matrices:
+        packed.wide = versions[0][packed.matrix]
+
+    @memoize
+    def compensated() -> list[bytes]:
+        found, scratch = dict[PackedMatrix, bytes](), Scratch()
+
+        def pack(matrix: Matrix, inputs: np.ndarray) -> None:
+            compensation = Compensation(inputs, versions[0][matrix].input_channels, scratch)
+            for packed in (version[matrix] for version in versions):
+                found[packed] = b"".join(packed.packed_bytes(compensation.round_rows))
+
+        visit_inputs(model, at_high(), sample_tokens(model, held_out=False), pack)
+        return [found.get(packed) or b"".join(packed.packed_bytes()) for packed in matrices]
+
+    if not _is_compensated(model):
+        _reside_if_room(model, matrices)
+    elif not _reside_in_cache(model, matrices, compensated):  # too slow to repeat for each batch
+        _reside(matrices, _in_memory(compensated()))
+    return versions
+
+
+def _reside_if_room(model: ModelFile, matrices: Sequence[PackedMatrix]) -> None:
+    limit = float(os.environ.get("TOKENMILL_PACKED_GIB", _PACKED_GIB)) * 2**30
+    if sum(matrix.nbytes for matrix in matrices) <= min(limit, machine.memory() / 3):
+        _reside_in_cache(model, matrices, lambda: (p for m in matrices for p in m.packed_bytes()))
+
+
+def _reside_in_cache(
+    model: ModelFile, matrices: Sequence[PackedMatrix], pieces: Callable[[], Iterable[bytes]]
+) -> bool:
+    """False if the disk has no room."""
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(pieces())
+
+    contents = [(packed.matrix.name, packed.format.__name__) for packed in matrices]
+    key = (model.sha256, ARITHMETIC_VERSION, build_identity(), _is_compensated(model), contents)
+    label = f"{model.label}, {8 * matrices[0].format().itemsize} bits"
+    try:
+        with cache.fetch("weights", key, label, write).open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError:
+        return False
+    _reside(matrices, np.frombuffer(mapping, np.uint8))
+    return True
+
+
+def _in_memory(pieces: Sequence[bytes]) -> np.ndarray:
+    memory = aligned_zeros(sum(map(len, pieces)))
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=memory)
+
+
+def _reside(matrices: Sequence[PackedMatrix], memory: np.ndarray) -> None:
+    for matrix in matrices:
+        matrix.reside_in(memory[: matrix.nbytes])
+        memory = memory[matrix.nbytes :]
