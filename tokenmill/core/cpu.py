@@ -16,7 +16,7 @@ from tokenmill.core.kernels.target import LANES
 from tokenmill.core.models.parts import Heads, Matrix, Norm, padded
 from tokenmill.core.packing import Format, PackedMatrix, read_rows
 from tokenmill.core.scratch import Scratch
-from tokenmill.core.shapes import BLOCK
+from tokenmill.core.shapes import BLOCK, HEAD_UNIT
 
 _NO_ROWS, _NO_VALUES = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
 WORTH_SHARING = 10**8  # multiplications: about five times the cost of waking a thread
@@ -102,7 +102,9 @@ class CpuOps:
             qkv, heads.count + heads.kv_count, rows, turns, weights, heads.size, epsilon
         )
 
-    def attend(self, qkv: np.ndarray, heads: Heads, batch: Batch, last: bool) -> np.ndarray:
+    def attend(
+        self, qkv: np.ndarray, source: Matrix, heads: Heads, batch: Batch, last: bool
+    ) -> np.ndarray:
         used, width = heads.count * heads.width, heads.width
         out = self.scratch.get("attended", len(qkv), padded(used))
         if used % BLOCK:
@@ -114,17 +116,18 @@ class CpuOps:
                 np.pad(heads.bias * np.float32(LOG2_E), ((0, 0), (beyond, beyond)), "edge")
             )
         sinks = _NO_VALUES if heads.sinks is None else heads.sinks * np.float32(LOG2_E)
-        spans, blocks = (
-            batch.spans if last else batch.whole_spans,
-            batch.longest // attention.KEY_BLOCK + 1,
-        )
+        spans = batch.spans if last else batch.whole_spans
+        blocks = batch.longest // attention.KEY_BLOCK + 1
+        rows, units = blocks * attention.KEY_BLOCK, (0,) * (width // HEAD_UNIT)
+        # Queries and keys from narrow codes have more error already than bytes add.
+        key_format = np.uint8 if self.packed[source].format is np.int8 else self.attention_format
 
         def run(first: int, stop: int, scratch: Scratch) -> None:
             attention.attend(
-                qkv, spans, heads.count, heads.kv_count, first, stop, heads.scale,
+                qkv, spans, heads.count, heads.kv_count, first, stop, units, heads.scale,
                 heads.behind, heads.ahead, bias, sinks,
-                scratch.get("keys", blocks * attention.KEY_BLOCK, width, self.attention_format),
-                scratch.get("values", blocks * attention.KEY_BLOCK, width, self.attention_format),
+                scratch.get("keys", rows, width, key_format),
+                scratch.get("values", rows, width, self.attention_format),
                 scratch.get("steps", blocks, width + LANES),
                 out,
             )  # fmt: skip

@@ -5,16 +5,18 @@ blocks, counted from the start of their own sequence.
 
 With int16 codes, the broadcast side of each product (keys, probabilities) is scaled by its
 largest value and the panel side (queries, values) by each column's L1 norm, so that no sum
-overflows.
+overflows. Queries and keys may be bytes instead, each scaled by its block's largest value.
 """
 
 import numpy as np
 
 from tokenmill.core.kernels.compiler import inline, kernel
+from tokenmill.core.kernels.dot import dot_step
 from tokenmill.core.kernels.elementary import LOG2_E, LOWEST, exp2
 from tokenmill.core.kernels.memory import (
     Array,
     Pointer,
+    as_words,
     at,
     load,
     per_word,
@@ -26,6 +28,7 @@ from tokenmill.core.kernels.memory import (
     store_codes,
     store_pair,
     transpose,
+    zero_codes,
 )
 from tokenmill.core.kernels.rounding import SMALLEST_STEP
 from tokenmill.core.kernels.target import LANES, MIX_TILE, SCORE_TILE
@@ -47,6 +50,7 @@ from tokenmill.core.shapes import BLOCK, HEAD_UNIT, MAX_HEAD
 
 KEY_BLOCK = 128
 _LARGEST_CODE = np.float32(16383)
+_LARGEST_VALUE = 16300  # its sum with a probability, which may be slightly over 1, fits an int16
 _LARGEST_L1 = 130000.0  # (130000 + MAX_HEAD / 2) * 16383 * 1.001 < 2**31
 _HEAD_TILE, _KEY_TILE = MAX_HEAD * LANES, (KEY_BLOCK + 4) * LANES
 _SHARES = 2 * LANES
@@ -66,7 +70,7 @@ def _pack_columns(x: Pointer, stride: int, rows: int, panel: Pointer, width: int
                 magnitude(load(x, (i + 1) * stride, LANES)),
             )
             norm, largest = norm + (a + b), maximum(maximum(a, b), largest)
-        steps = maximum(largest * (1 / 32767), norm * (1 / _LARGEST_L1)) + SMALLEST_STEP
+        steps = maximum(largest * (1 / _LARGEST_VALUE), norm * (1 / _LARGEST_L1)) + SMALLEST_STEP
     factors = 1.0 / steps
     for i in range(0, rows - 1, 2):
         a, b = load(x, i * stride, LANES), load(x, (i + 1) * stride, LANES)
@@ -78,24 +82,42 @@ def _pack_columns(x: Pointer, stride: int, rows: int, panel: Pointer, width: int
 
 
 @inline
-def _pack_block(
-    k: Pointer, v: Pointer, stride: int, rows: int, width: int,
-    keys: Pointer, values: Pointer, steps: Pointer,
-) -> None:  # fmt: skip
-    """Round a block of one head's keys and values. `steps` gets the values', then the keys'."""
+def _pack_rows(x: Pointer, stride: int, rows: int, width: int, codes: Pointer) -> np.float32:
+    """Round rows of one head with one step, and return it."""
     step = np.float32(1)
-    if per_word(keys) == 2:
+    if per_word(codes) > 1:
         largest = bits(splat(0.0, HEAD_UNIT))
         for j in range(0, width, HEAD_UNIT):
             for i in range(rows):
-                largest = maximum(largest, bits(magnitude(load(k, i * stride + j, HEAD_UNIT))))
-        step = peak(largest) * (np.float32(1) / _LARGEST_CODE) + SMALLEST_STEP
-    steps[width], factor = step, np.float32(1) / step
-    for j in range(0, width, LANES):
-        store(steps, j, _pack_columns(v, stride, rows, values, width, j))
+                largest = maximum(largest, bits(magnitude(load(x, i * stride + j, HEAD_UNIT))))
+        most = _LARGEST_CODE if per_word(codes) == 2 else np.float32(127)
+        step = peak(largest) * (np.float32(1) / most) + SMALLEST_STEP
+    factor = np.float32(1) / step
     for j in range(0, width, HEAD_UNIT):
         for i in range(rows):
-            store_codes(keys, i * width + j, load(k, i * stride + j, HEAD_UNIT), factor)
+            store_codes(codes, i * width + j, load(x, i * stride + j, HEAD_UNIT), factor)
+    return step
+
+
+@inline
+def _pack_queries(
+    q: Pointer, stride: int, live: int, width: int, panel: Pointer
+) -> tuple[Floats, Floats]:
+    """Returns each query's step, and its product with a key of zeros."""
+    if per_word(panel) < 4:
+        columns = stack_floats(_HEAD_TILE)
+        for j in range(0, width, LANES):
+            transpose(at(q, j), stride, live, at(columns, j * LANES), LANES)
+        return _pack_columns(columns, LANES, width, panel, LANES, 0), splat(0.0, LANES)
+    rows, words, zeros = stack_codes(_HEAD_TILE, panel), as_words(panel), zero_codes(panel)
+    step, sums = _pack_rows(q, stride, live, width, rows), zeros * 0
+    for k in range(0, width // 4, LANES):
+        transpose(at(as_words(rows), k), width // 4, live, at(words, k * LANES), LANES)
+    for k in range(0, width // 4 * LANES, LANES):
+        signed = load(words, k, LANES) ^ zeros
+        store(words, k, signed)
+        sums = dot_step(sums, zeros, signed, panel)
+    return splat(step, LANES), to_floats(sums)
 
 
 @inline
@@ -146,16 +168,15 @@ def _mix(
 def _attend_sixteen(
     q: Pointer, stride: int, query: int, length: int, scale: float, behind: int, ahead: int,
     bias: Pointer, biased: bool, sink: float, keys: Array, values: Array, steps: Array,
-    out: Pointer, out_stride: int,
+    width: int, out: Pointer, out_stride: int,
 ) -> None:  # fmt: skip
     """One head's result for the queries from position `query`. `bias` points to distance 0."""
-    width, live, lanes = keys.shape[1], min(LANES, length - query), lane_numbers(LANES)
-    queries, weights = stack_codes(_HEAD_TILE, keys), stack_codes(_KEY_TILE, keys)
+    live, lanes = min(LANES, length - query), lane_numbers(LANES)
+    queries, weights = stack_codes(_HEAD_TILE, keys), stack_codes(_KEY_TILE, values)
     products, scores = stack_sums(_KEY_TILE, keys), stack_floats(_KEY_TILE)
     mixed, shares, words = stack_floats(_HEAD_TILE), stack_floats(_SHARES), width // per_word(keys)
-    for j in range(0, width, LANES):
-        transpose(at(q, j), stride, live, at(mixed, j * LANES), LANES)
-    to_bits = _pack_columns(mixed, LANES, width, queries, LANES, 0) * (scale * LOG2_E)
+    query_steps, zero = _pack_queries(q, stride, live, width, queries)
+    to_bits = query_steps * (scale * LOG2_E)
 
     top, mass = splat(sink, LANES), splat(1.0, LANES)
     first_key, key_end = max(0, query - behind), min(length, query + live + ahead)
@@ -178,6 +199,8 @@ def _attend_sixteen(
             block_top, block_mass = _weigh(scores, begin, end, splat(1.0, LANES), weights)
         else:
             block_top, block_mass = _weigh(products, begin, end, factor, weights)
+        if per_word(keys) == 4:
+            block_top -= zero * factor
 
         old_share, new_share = splat(0.0, LANES), splat(1.0, LANES)
         if block > first_block or sink > LOWEST:
@@ -200,7 +223,7 @@ def _attend_sixteen(
 @kernel
 def attend(
     qkv: Array, spans: Array, heads: int, kv_heads: int, first_kv_head: int, last_kv_head: int,
-    scale: float, behind: int, ahead: int, bias: Array, sinks: Array,
+    units: tuple[int, ...], scale: float, behind: int, ahead: int, bias: Array, sinks: Array,
     keys: Array, values: Array, steps: Array, out: Array,
 ) -> None:  # fmt: skip
     """qkv [tokens, (heads + 2 kv_heads) * width] -> out [tokens, heads * width].
@@ -209,23 +232,27 @@ def attend(
     a result. A query sees the keys from `behind` before it to `ahead` after it. `bias`
     [heads, 2 * reach + 1] is indexed by reach + query - key, and `sinks` [heads] joins the
     softmax's sum; both are in bits, and may be empty. `keys` and `values` [longest, width] and
-    `steps` [blocks, width + 16] are scratch.
+    `steps` [blocks, width + 16] are scratch: a block's values' steps, and then its keys'.
+
+    `units` has an entry for each 32 of the width. A tuple's length is part of its type, so each
+    width gets its own machine code, with constant strides.
     """
-    stride, width, group = qkv.shape[1], keys.shape[1], heads // kv_heads
+    stride, width, group = qkv.shape[1], len(units) * HEAD_UNIT, heads // kv_heads
     for sequence in range(len(spans)):
         start, length = spans[sequence, 0], spans[sequence, 1]
         for kv_head in range(first_kv_head, last_kv_head):
             for block in range(0, length, KEY_BLOCK):
                 k = at(row(qkv, start + block), (heads + kv_head) * width)
-                _pack_block(
-                    k, at(k, kv_heads * width), stride, min(KEY_BLOCK, length - block), width,
-                    row(keys, block), row(values, block), row(steps, block // KEY_BLOCK),
-                )  # fmt: skip
+                rows, own_steps = min(KEY_BLOCK, length - block), row(steps, block // KEY_BLOCK)
+                own_steps[width] = _pack_rows(k, stride, rows, width, row(keys, block))
+                for j in range(0, width, LANES):
+                    v, panel = at(k, kv_heads * width), row(values, block)
+                    store(own_steps, j, _pack_columns(v, stride, rows, panel, width, j))
             for head in range(kv_head * group, (kv_head + 1) * group):
                 for query in range(spans[sequence, 2] & -LANES, spans[sequence, 3], LANES):
                     _attend_sixteen(
                         at(row(qkv, start + query), head * width), stride, query, length, scale,
                         behind, ahead, at(row(bias, head), bias.shape[1] // 2), len(bias) > 0,
-                        sinks[head] if len(sinks) else LOWEST, keys, values, steps,
+                        sinks[head] if len(sinks) else LOWEST, keys, values, steps, width,
                         at(row(out, start + query), head * width), out.shape[1],
                     )  # fmt: skip

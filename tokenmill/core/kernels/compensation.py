@@ -13,7 +13,6 @@ import numpy as np
 
 from tokenmill.core.kernels.compiler import inline, kernel
 from tokenmill.core.kernels.memory import (
-    ROUNDER,
     Array,
     Pointer,
     at,
@@ -24,7 +23,7 @@ from tokenmill.core.kernels.memory import (
 )
 from tokenmill.core.kernels.target import LANES, MIX_TILE
 from tokenmill.core.kernels.tile import mix_tile
-from tokenmill.core.kernels.vector import fma, maximum, minimum
+from tokenmill.core.kernels.vector import fma, maximum, minimum, nearest
 from tokenmill.core.shapes import BLOCK
 
 _ROWS, _ACROSS = MIX_TILE.rows, MIX_TILE.vectors * LANES
@@ -83,6 +82,6 @@ def round_compensated(weights: Array, shares: Array, units: Array, errors: Array
                     wanted = fma(load(made, j * BLOCK, BLOCK), shares[k, j], wanted)
                 most = 127 // units[k]
                 count = maximum(-most, minimum(most, wanted / units[k]))
-                rounded = (count + ROUNDER - ROUNDER) * units[k]
+                rounded = nearest(count) * units[k]
                 store(own, k * BLOCK, rounded)
                 store(made, k * BLOCK, exact - rounded)

@@ -8,18 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenmill.core.kernels.compiler import inline
-from tokenmill.core.kernels.memory import ROUNDER
 from tokenmill.core.kernels.vector import (
+    ROUNDER,
     Floats,
     bits,
     fma,
-    from_bits,
     halves,
     look_up,
     magnitude,
     maximum,
     minimum,
+    nearest,
     polynomial,
+    times_two_to,
 )
 
 LOG2_E = math.log2(math.e)
@@ -40,10 +41,10 @@ _TANH_SLOPE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 def exp2(x: Floats, rough: bool) -> Floats:
     """2**x for x < 127. It stops at 2**-100, far from the slow denormal numbers."""
     x = maximum(-100.0, x)
-    shifted = x + ROUNDER
-    fraction = x - (shifted - ROUNDER)
+    whole = nearest(x)
+    fraction = x - whole
     mantissa = polynomial(fraction, _ROUGH_EXP2) if rough else polynomial(fraction, _EXP2)
-    return from_bits(bits(mantissa) + (bits(shifted) << 23))
+    return times_two_to(mantissa, whole)
 
 
 def _parabolas(function: Callable[[float], float], spacing: float) -> tuple[tuple[float, ...], ...]:

@@ -16,6 +16,7 @@ from tokenmill.core.kernels.target import LANES
 from tokenmill.core.kernels.vector import (
     I32,
     I64,
+    ROUNDER,
     Vector,
     broadcast,
     call,
@@ -27,9 +28,7 @@ from tokenmill.core.kernels.vector import (
 Pointer: TypeAlias = Any
 Array: TypeAlias = np.ndarray[Any, Any]
 
-# Adding this to a float leaves its nearest integer in the low bits.
-ROUNDER = 1.5 * 2**23
-_ROUNDER_BITS = (0x4B400000 * 0x101) & 0xFFFFFFFF  # what it leaves in a word of four bytes
+_ROUNDER_BITS = (0x4B400000 * 0x101) & 0xFFFFFFFF  # what ROUNDER leaves in a word of four bytes
 # Byte codes are unsigned, as the dot instruction wants them, and so this word stands for zeros.
 _ZERO_BYTES = 0x80808080
 # Of every four words of narrow codes, two count in double steps, and the second is signed.
@@ -176,14 +175,15 @@ def store_codes(_: Any, codes: Any, offset: Any, x: Any, factor: Any) -> Any:
         if size == 2:
             value = builder.trunc(value, ir.VectorType(ir.IntType(16), x.lanes))
         elif size == 1:  # a word takes a lane from each quarter, which needs no shuffle
+            count = x.lanes // 4
+            words = ir.VectorType(I32, count)
             quarters = [
-                shuffle(builder, value, value, range(i * LANES, (i + 1) * LANES)) for i in range(4)
+                shuffle(builder, value, value, range(i * count, (i + 1) * count)) for i in range(4)
             ]
-            words = ir.VectorType(I32, LANES)
-            value = builder.add(quarters[0], words([_ZERO_BYTES - _ROUNDER_BITS] * LANES))
+            value = builder.add(quarters[0], words([_ZERO_BYTES - _ROUNDER_BITS] * count))
             for i in (1, 2, 3):
-                value = builder.add(value, builder.shl(quarters[i], words([8 * i] * LANES)))
-            value = builder.xor(value, words([zero ^ _ZERO_BYTES for zero in _zeros(codes)]))
+                value = builder.add(value, builder.shl(quarters[i], words([8 * i] * count)))
+            value = builder.xor(value, words([z ^ _ZERO_BYTES for z in _zeros(codes)[:count]]))
         _put(builder, base, index, value)
 
     return emit(types.none, (codes, types.int64, x, _factor_type(factor)), body)

@@ -28,9 +28,10 @@ from tokenmill.core.kernels.memory import (
 from tokenmill.core.kernels.target import GROUP_FLOATS, LANES
 from tokenmill.core.kernels.tile import pair_products, panel_width, sign_bytes, uses_pairs
 from tokenmill.core.kernels.vector import (
+    begin_hadamard,
     bits,
+    end_hadamard,
     fma,
-    hadamard,
     magnitude,
     maximum,
     peak,
@@ -56,7 +57,10 @@ def _rotate(x: Pointer, width: int, channels: Array, rotated: Pointer) -> np.flo
     """Returns the step for bytes."""
     gain, shift, largest = row(channels, GAIN), row(channels, SHIFT), bits(splat(0.0, BLOCK))
     for j in range(0, width, BLOCK):
-        v = hadamard(fma(load(x, j, BLOCK), load(gain, j, BLOCK), load(shift, j, BLOCK)))
+        v = fma(load(x, j, BLOCK), load(gain, j, BLOCK), load(shift, j, BLOCK))
+        store(rotated, j, begin_hadamard(v))
+    for j in range(0, width, BLOCK):
+        v = end_hadamard(load(rotated, j, BLOCK))
         largest = maximum(largest, bits(magnitude(v)))
         store(rotated, j, v)
     return peak(largest) * _PER_BYTE + SMALLEST_STEP

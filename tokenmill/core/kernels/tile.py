@@ -1,4 +1,4 @@
-"""The register tile under every product, and the dot step: all that depends on the CPU.
+"""The register tile under every product.
 
 A step takes one word from each row, broadcasts it, and multiplies it into a row of a panel.
 
@@ -24,6 +24,7 @@ from numba.extending import intrinsic
 
 from tokenmill.core.kernels import target
 from tokenmill.core.kernels.compiler import inline
+from tokenmill.core.kernels.dot import DOTS, WORDS, add_codes, dot_step
 from tokenmill.core.kernels.memory import (
     Pointer,
     address,
@@ -41,65 +42,125 @@ from tokenmill.core.kernels.vector import (
     I32,
     I64,
     broadcast,
-    call,
-    call_lanewise,
     emit,
-    joined,
     lane_numbers,
     shuffle,
-    split,
     total,
     where,
 )
 
-_TRIPLES = 3 * LANES  # Winograd's steps cover whole groups of this many words
-_REGISTER_BITS = 32 * NATIVE_LANES
-_WORDS = ir.VectorType(I32, NATIVE_LANES)
-_SHORTS = ir.VectorType(ir.IntType(16), 2 * NATIVE_LANES)
+_TRIPLES = 3 * LANES  # in a linear layer, int16 pairs cover whole groups of this many words
+_FEWEST_WORTH_PAIRING = 12  # words, where a tile has to find its own pair products
+
+Slots = list[list[ir.Value]]  # a sum's place, for each row and each vector of columns
 
 
-def _dot_shorts(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, w: ir.Value) -> ir.Value:
-    if target.VNNI:
-        x, w = b.bitcast(x, _WORDS), b.bitcast(w, _WORDS)
-        return call(b, f"llvm.x86.avx512.vpdpwssd.{_REGISTER_BITS}", _WORDS, sums, x, w)
-    x, w = b.bitcast(x, _SHORTS), b.bitcast(w, _SHORTS)
-    if target.AVX2:
-        name = "llvm.x86.avx512.pmaddw.d.512" if target.AVX512 else "llvm.x86.avx2.pmadd.wd"
-        return b.add(sums, call(b, name, _WORDS, x, w))
-    wide = ir.VectorType(I32, _SHORTS.count)
-    products = b.mul(b.sext(x, wide), b.sext(w, wide))
-    even, odd = (shuffle(b, products, products, range(i, wide.count, 2)) for i in (0, 1))
-    return b.add(sums, b.add(even, odd))
+class _Writer:
+    """Writes the code of one tile."""
+
+    def __init__(self, b: ir.IRBuilder, tile: Tile, size: int, *operands: ir.Value) -> None:
+        self.b, self.tile, self.size = b, tile, size
+        x, self.x_row, self.x_step, w, self.w_step, self.steps = operands
+        self.x, self.w = b.bitcast(x, I32.as_pointer()), b.bitcast(w, I32.as_pointer())
+        self.kind = ir.VectorType(F32 if size == 4 else I32, NATIVE_LANES)
+        self.columns = range(0, tile.vectors * LANES, NATIVE_LANES)
+        self.sums = self.zeros(tile.rows)
+
+    def zeros(self, rows: int) -> Slots:
+        return [
+            [cgutils.alloca_once_value(self.b, self.kind(None)) for _ in self.columns]
+            for _ in range(rows)
+        ]
+
+    def word(self, r: int, k: ir.Value) -> ir.Value:
+        b = self.b
+        offset = b.add(b.mul(I64(r), self.x_row), b.mul(k, self.x_step))
+        return broadcast(b, b.load(b.gep(self.x, [offset])), NATIVE_LANES)
+
+    def vector(self, base: ir.Value, step: ir.Value, k: ir.Value, first: int) -> ir.Value:
+        b = self.b
+        return b.load(address(b, base, b.add(b.mul(k, step), I64(first)), WORDS), align=4)
+
+    def panel_row(self, k: ir.Value) -> list[ir.Value]:
+        return [self.vector(self.w, self.w_step, k, c) for c in self.columns]
+
+    def add_product(self, slot: ir.Value, x: ir.Value, w: ir.Value) -> None:
+        self.b.store(DOTS[self.size](self.b, self.b.load(slot), x, w), slot)
+
+    def step(self, k: ir.Value) -> None:
+        weights = self.panel_row(k)
+        for r, row_sums in enumerate(self.sums):
+            x0 = self.word(r, k)
+            for slot, w0 in zip(row_sums, weights, strict=True):
+                self.add_product(slot, x0, w0)
+
+    def paired_steps(self, k: ir.Value, period: int, paired_sums: Slots) -> None:
+        """Words k and k + 1 in one step, and the rest of the period plainly."""
+        b, following = self.b, self.b.add(k, I64(1))
+        first, second = self.panel_row(k), self.panel_row(following)
+        for r, row_sums in enumerate(paired_sums):
+            x0, x1 = self.word(r, k), self.word(r, following)
+            for slot, w0, w1 in zip(row_sums, first, second, strict=True):
+                left, right = add_codes(b, x0, w1, self.size), add_codes(b, x1, w0, self.size)
+                self.add_product(slot, left, right)
+        for plain in range(2, period):
+            self.step(b.add(k, I64(plain)))
+
+    def adjust(self, change: Callable[[ir.Value, int, int], ir.Value]) -> None:
+        for r, row_sums in enumerate(self.sums):
+            for c, slot in enumerate(row_sums):
+                self.b.store(change(self.b.load(slot), r, c), slot)
+
+    def plain(self, start: ir.Value) -> None:
+        with cgutils.for_range_slice(self.b, start, self.steps, I64(1)) as (k, _):
+            self.step(k)
+
+    def narrow(self) -> None:
+        b, coarse, four = self.b, self.zeros(self.tile.rows), WORDS([4] * NATIVE_LANES)
+        with cgutils.for_range_slice(b, I64(0), self.steps, I64(4)) as (k, _):
+            self.paired_steps(k, 4, coarse)
+        self.adjust(lambda value, r, c: b.add(value, b.mul(b.load(coarse[r][c]), four)))
+
+    def triples(self) -> None:
+        """Leaves the pair products in the sums."""
+        b = self.b
+        paired = b.sub(self.steps, b.urem(self.steps, I64(_TRIPLES)))
+        with cgutils.for_range_slice(b, I64(0), paired, I64(3)) as (k, _):
+            self.paired_steps(k, 3, self.sums)
+        self.plain(paired)
+
+    def corrected_triples(self) -> None:
+        """Finds the pair products and takes them out. The rows of x must lie side by side."""
+        b = self.b
+        worth_it = b.icmp_signed(">=", self.steps, I64(_FEWEST_WORTH_PAIRING))
+        paired = b.select(worth_it, b.sub(self.steps, b.urem(self.steps, I64(3))), I64(0))
+        with b.if_then(worth_it):
+            of_columns, (of_rows, *_) = self.zeros(2)
+            with cgutils.for_range_slice(b, I64(0), paired, I64(3)) as (k, _):
+                pair = k, b.add(k, I64(1))
+                self.add_product(of_rows, *(self.vector(self.x, self.x_step, i, 0) for i in pair))
+                for slot, *weights in zip(of_columns, *map(self.panel_row, pair), strict=True):
+                    self.add_product(slot, *weights)
+                self.paired_steps(k, 3, self.sums)
+            rows = b.load(of_rows)
+            self.adjust(
+                lambda value, r, c: b.sub(
+                    b.sub(value, b.load(of_columns[c])), shuffle(b, rows, rows, [r] * NATIVE_LANES)
+                )
+            )
+        self.plain(paired)
+
+    def store(self, out: ir.Value, out_width: ir.Value) -> None:
+        b = self.b
+        for r, row_sums in enumerate(self.sums):
+            for c, slot in zip(self.columns, row_sums, strict=True):
+                offset = b.add(b.mul(I64(r), out_width), I64(c))
+                b.store(b.load(slot), address(b, out, offset, self.kind), align=4)
 
 
-def _dot_bytes(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, w: ir.Value) -> ir.Value:
-    """Unsigned `x` by signed `w`."""
-    if target.VNNI:
-        return call(b, f"llvm.x86.avx512.vpdpbusd.{_REGISTER_BITS}", _WORDS, sums, x, w)
-    # vpmaddubsw would saturate, so widen the even and the odd bytes instead.
-    x, w, eight = b.bitcast(x, _SHORTS), b.bitcast(w, _SHORTS), _SHORTS([8] * _SHORTS.count)
-    sums = _dot_shorts(b, sums, b.lshr(b.shl(x, eight), eight), b.ashr(b.shl(w, eight), eight))
-    return _dot_shorts(b, sums, b.lshr(x, eight), b.ashr(w, eight))
-
-
-def _dot_floats(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, w: ir.Value) -> ir.Value:
-    x, w = b.bitcast(x, sums.type), b.bitcast(w, sums.type)
-    return call_lanewise(b, "fmuladd", x, w, sums)
-
-
-_DOTS = {4: _dot_floats, 2: _dot_shorts, 1: _dot_bytes}
-
-
-def _add_codes(b: ir.IRBuilder, x: ir.Value, y: ir.Value, size: int) -> ir.Value:
-    codes = ir.VectorType(ir.IntType(8 * size), 4 * NATIVE_LANES // size)
-    return b.bitcast(b.add(b.bitcast(x, codes), b.bitcast(y, codes)), _WORDS)
-
-
-def _whole_triples(b: ir.IRBuilder, steps: ir.Value) -> ir.Value:
-    return b.sub(steps, b.urem(steps, I64(_TRIPLES)))
-
-
-def _tile_product(tile_for: Callable[[str], Tile], winograd: bool = False) -> Any:
+def _tile_product(
+    tile_for: Callable[[str], Tile], pair_shorts: Callable[[_Writer], None] | None = None
+) -> Any:
     @intrinsic
     def product(
         _: Any, out: Any, out_width: Any, x: Any, x_row: Any, x_step: Any, w: Any, w_step: Any,
@@ -109,62 +170,16 @@ def _tile_product(tile_for: Callable[[str], Tile], winograd: bool = False) -> An
 
         All strides count words.
         """
-        size, narrow = code_bytes(x), x.dtype == types.int8
-        tile, dot = tile_for(x.dtype.name), _DOTS[size]
-        kind = ir.VectorType(F32 if size == 4 else I32, NATIVE_LANES)
-        columns = range(0, tile.vectors * LANES, NATIVE_LANES)
 
-        def body(b: ir.IRBuilder, *values: ir.Value) -> None:
-            out, out_width, x, x_row, x_step, w, w_step, steps = values
-            x, w = b.bitcast(x, I32.as_pointer()), b.bitcast(w, I32.as_pointer())
-
-            def zeros() -> list[list[ir.Value]]:
-                return [
-                    [cgutils.alloca_once_value(b, kind(None)) for _ in columns]
-                    for _ in range(tile.rows)
-                ]
-
-            sums = zeros()
-            paired_sums = zeros() if narrow else sums
-
-            def word(r: int, k: ir.Value) -> ir.Value:
-                offset = b.add(b.mul(I64(r), x_row), b.mul(k, x_step))
-                return broadcast(b, b.load(b.gep(x, [offset])), NATIVE_LANES)
-
-            def panel_row(k: ir.Value) -> list[ir.Value]:
-                start = b.gep(w, [b.mul(k, w_step)])
-                return [b.load(address(b, start, I64(c), _WORDS), align=4) for c in columns]
-
-            def step(k: ir.Value) -> None:
-                weights = panel_row(k)
-                for r, row_sums in enumerate(sums):
-                    x0 = word(r, k)
-                    for slot, w0 in zip(row_sums, weights, strict=True):
-                        b.store(dot(b, b.load(slot), x0, w0), slot)
-
-            def double_step(k0: ir.Value, k1: ir.Value) -> None:
-                first, second = panel_row(k0), panel_row(k1)
-                for r, row_sums in enumerate(paired_sums):
-                    x0, x1 = word(r, k0), word(r, k1)
-                    for slot, w0, w1 in zip(row_sums, first, second, strict=True):
-                        left, right = _add_codes(b, x0, w1, size), _add_codes(b, x1, w0, size)
-                        b.store(dot(b, b.load(slot), left, right), slot)
-
-            done = I64(0)
-            if narrow or (winograd and size == 2):
-                done, period = (steps, 4) if narrow else (_whole_triples(b, steps), 3)
-                with cgutils.for_range_slice(b, I64(0), done, I64(period)) as (k, _):
-                    double_step(k, b.add(k, I64(1)))
-                    for plain in range(2, period):
-                        step(b.add(k, I64(plain)))
-            with cgutils.for_range_slice(b, done, steps, I64(1)) as (k, _):
-                step(k)
-            for r in range(tile.rows):
-                for c, slot, paired_slot in zip(columns, sums[r], paired_sums[r], strict=True):
-                    value, offset = b.load(slot), b.add(b.mul(I64(r), out_width), I64(c))
-                    if narrow:
-                        value = b.add(value, b.mul(b.load(paired_slot), kind([4] * kind.count)))
-                    b.store(value, address(b, out, offset, kind), align=4)
+        def body(b: ir.IRBuilder, place: ir.Value, width: ir.Value, *operands: ir.Value) -> None:
+            writer = _Writer(b, tile_for(x.dtype.name), code_bytes(x), *operands)
+            if x.dtype == types.int8:
+                writer.narrow()
+            elif x.dtype == types.int16 and pair_shorts and target.SPARE_ADDERS:
+                pair_shorts(writer)
+            else:
+                writer.plain(I64(0))
+            writer.store(place, width)
 
         index = types.int64
         return emit(types.none, (out, index, x, index, index, w, index, index), body)
@@ -172,29 +187,16 @@ def _tile_product(tile_for: Callable[[str], Tile], winograd: bool = False) -> An
     return product
 
 
-linear_tile = _tile_product(LINEAR_TILES.__getitem__, winograd=target.SPARE_ADDERS)
+linear_tile = _tile_product(LINEAR_TILES.__getitem__, _Writer.triples)
 half_tile = _tile_product(
-    lambda name: LINEAR_TILES[name]._replace(rows=LINEAR_TILES[name].rows // 2), target.SPARE_ADDERS
+    lambda name: LINEAR_TILES[name]._replace(rows=LINEAR_TILES[name].rows // 2), _Writer.triples
 )
 score_tile = _tile_product(lambda _: target.SCORE_TILE)
-mix_tile = _tile_product(lambda _: target.MIX_TILE)
+mix_tile = _tile_product(lambda _: target.MIX_TILE, _Writer.corrected_triples)
 
 tile_rows = by_format(**{name: tile.rows for name, tile in LINEAR_TILES.items()})
 panel_width = by_format(**{name: tile.vectors * LANES for name, tile in LINEAR_TILES.items()})
 uses_pairs = by_format(float32=0, int16=int(target.SPARE_ADDERS), uint8=0, int8=1)
-
-
-@intrinsic
-def _add_products(_: Any, sums: Any, x: Any, y: Any, codes: Any) -> Any:
-    """One dot step on 16 words in the format of `codes`."""
-
-    def body(b: ir.IRBuilder, *values: ir.Value) -> ir.Value:
-        if values[0].type.count == NATIVE_LANES:
-            return (_dot_bytes if code_bytes(codes) == 1 else _dot_shorts)(b, *values[:3])
-        halves = zip(*(split(b, value) for value in values[:3]), strict=True)
-        return joined(b, [body(b, *half) for half in halves])
-
-    return emit(sums, (sums, x, y, codes), body)
 
 
 @inline
@@ -204,12 +206,12 @@ def pair_products(codes: Pointer, steps: int) -> int:
     sums = lanes * 0
     if is_narrow(codes):
         for k in range(0, steps, LANES):
-            sums = _add_products(sums, load(words, k, LANES), load(words, k + 1, LANES), codes)
+            sums = dot_step(sums, load(words, k, LANES), load(words, k + 1, LANES), codes)
         return 4 * total(where(lanes % 4 < 1, sums, 0))
     for group in range(0, steps - steps % _TRIPLES, _TRIPLES):
         for start in range(0, _TRIPLES, LANES):
             firsts = where((lanes + start) % 3 < 1, load(words, group + start, LANES), 0)
-            sums = _add_products(sums, firsts, load(words, group + start + 1, LANES), codes)
+            sums = dot_step(sums, firsts, load(words, group + start + 1, LANES), codes)
     return total(sums)
 
 
@@ -221,8 +223,8 @@ def sign_bytes(codes: Pointer, steps: int) -> int:
     for k in range(0, steps, LANES):
         store(words, k, load(words, k, LANES) ^ zeros)
     for k in range(0, steps, LANES):
-        sums = _add_products(sums, zeros, load(words, k, LANES), codes)
+        sums = dot_step(sums, zeros, load(words, k, LANES), codes)
         if is_narrow(codes):
             unsigned = load(words, k + 1, LANES) ^ zeros
-            paired = _add_products(paired, unsigned, load(words, k, LANES), codes)
+            paired = dot_step(paired, unsigned, load(words, k, LANES), codes)
     return total(where(lanes % 4 < 1, paired * 4, sums) if is_narrow(codes) else sums)

@@ -21,6 +21,8 @@ Ints: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., ir.Value]
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+# Adding this to a float leaves its nearest integer in the low bits.
+ROUNDER = 1.5 * 2**23
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
 
 
@@ -238,32 +240,69 @@ def peak(_: Any, x: Any) -> Any:
     return _reduction(x, lambda builder, a, b: call_lanewise(builder, "smax", a, b), types.float32)
 
 
-@intrinsic
-def hadamard(_: Any, x: Any) -> Any:
-    """An unnormalised Walsh-Hadamard transform of 64 lanes, with its outputs in a fixed shuffle."""
-    # Each pattern trades one bit of the lane number with the choice between two vectors.
-    in_quads = [
-        [4 * q + i + LANES * s for q in range(4) for s in (0, 1) for i in p]
-        for p in ((0, 2), (1, 3))
-    ]
-    of_quads = [
-        [4 * q + i + LANES * s for s in (0, 1) for q in p for i in range(4)]
-        for p in ((0, 2), (1, 3))
-    ]
+def _butterflies(*stages: list[list[int]] | None, across: bool) -> Any:
+    """Half of a Hadamard transform of 64 lanes. A stage shuffles, then adds and subtracts."""
+
+    def butterfly(builder: ir.IRBuilder, pair: Sequence[ir.Value]) -> ir.Value:
+        return joined(builder, [builder.fadd(*pair), builder.fsub(*pair)])
 
     def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        def butterfly(a: ir.Value, b: ir.Value) -> list[ir.Value]:
-            return [builder.fadd(a, b), builder.fsub(a, b)]
+        for patterns in stages:
+            pairs = [split(builder, half) for half in split(builder, value)]
+            if patterns:
+                pairs = [[shuffle(builder, a, b, p) for p in patterns] for a, b in pairs]
+            value = joined(builder, [butterfly(builder, pair) for pair in pairs])
+        return butterfly(builder, split(builder, value)) if across else value
 
-        pairs = []
-        for half in split(builder, value):
-            pair = butterfly(*split(builder, half))
-            for patterns in (in_quads, in_quads, of_quads, of_quads):
-                pair = butterfly(*(shuffle(builder, pair[0], pair[1], p) for p in patterns))
-            pairs.append(joined(builder, pair))
-        return joined(builder, butterfly(*pairs))
+    @intrinsic
+    def transform(_: Any, x: Any) -> Any:
+        return emit(x, (x,), body)
+
+    return transform
+
+
+# Each pair of patterns trades one bit of the lane number with the choice between two vectors.
+_PICKS = ((0, 2), (1, 3))
+_IN_QUADS = [[4 * q + i + LANES * s for q in range(4) for s in (0, 1) for i in p] for p in _PICKS]
+_OF_QUADS = [[4 * q + i + LANES * s for s in (0, 1) for q in p for i in range(4)] for p in _PICKS]
+# Together, an unnormalised Walsh-Hadamard transform, with its outputs in a fixed shuffle. In one
+# loop, its long chain of waits would stall the CPU.
+begin_hadamard = _butterflies(None, _IN_QUADS, _IN_QUADS, across=False)
+end_hadamard = _butterflies(_OF_QUADS, _OF_QUADS, across=True)
+
+
+@intrinsic
+def nearest(_: Any, x: Any) -> Any:
+    """The nearest whole numbers to floats below 2**22."""
+
+    def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        if AVX512:
+            return call_lanewise(builder, "roundeven", value)
+        rounder = value.type([ROUNDER] * x.lanes)
+        return builder.fsub(builder.fadd(value, rounder), rounder)
 
     return emit(x, (x,), body)
+
+
+@intrinsic
+def times_two_to(_: Any, x: Any, power: Any) -> Any:
+    """x * 2**power, for whole powers that leave it a normal number."""
+
+    def body(b: ir.IRBuilder, value: ir.Value, exponent: ir.Value) -> ir.Value:
+        kind = value.type
+        if not AVX512:
+            ints = ir.VectorType(I32, kind.count)
+            low_bits = b.bitcast(b.fadd(exponent, kind([ROUNDER] * kind.count)), ints)
+            shifted = b.shl(low_bits, ints([23] * kind.count))
+            return b.bitcast(b.add(b.bitcast(value, ints), shifted), kind)
+        if kind.count > LANES:
+            halves = zip(split(b, value), split(b, exponent), strict=True)
+            return joined(b, [body(b, *half) for half in halves])
+        all_lanes, current_rounding = ir.IntType(16)(-1), I32(4)
+        name = "llvm.x86.avx512.mask.scalef.ps.512"
+        return call(b, name, kind, value, exponent, value, all_lanes, current_rounding)
+
+    return emit(x, (x, power), body)
 
 
 @intrinsic

@@ -129,7 +129,7 @@ class Attention:
         qkv = ops.linear(x, self.qkv)
         if self.rope:
             ops.rotate(qkv, self.heads, *self.rope.turns(batch), self.head_norm)
-        mixed = ops.attend(qkv, self.heads, batch, self.last)
+        mixed = ops.attend(qkv, self.qkv, self.heads, batch, self.last)
         if self.last and batch.wanted is not None:  # no later layer looks at the other tokens
             mixed = ops.take(mixed, batch.wanted, "mixed")
             residual = ops.take(residual, batch.wanted, "residual")

@@ -94,7 +94,10 @@ class Ops(Protocol):
         self, qkv: np.ndarray, heads: Heads, turns: np.ndarray, rows: np.ndarray, norm: Norm | None
     ) -> None: ...
 
-    def attend(self, qkv: np.ndarray, heads: Heads, batch: Batch, last: bool) -> np.ndarray: ...
+    def attend(
+        self, qkv: np.ndarray, source: Matrix, heads: Heads, batch: Batch, last: bool
+    ) -> np.ndarray:
+        """`source` is the matrix that made `qkv`."""
 
     def take(self, x: np.ndarray, rows: np.ndarray, role: str) -> np.ndarray: ...
 
