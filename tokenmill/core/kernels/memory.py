@@ -23,17 +23,22 @@ from tokenmill.core.kernels.vector import (
     call_lanewise,
     emit,
     shuffle,
+    split,
 )
 
 Pointer: TypeAlias = Any
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_ROUNDER_BITS = (0x4B400000 * 0x101) & 0xFFFFFFFF  # what ROUNDER leaves in a word of four bytes
-# Byte codes are unsigned, as the dot instruction wants them, and so this word stands for zeros.
-_ZERO_BYTES = 0x80808080
-# Of every four words of narrow codes, two count in double steps, and the second is signed.
+# Of every four words of narrow codes, two count in double steps.
 NARROW_STEPS = (2, 2, 1, 1)
-_NARROW_ZEROS = (_ZERO_BYTES, 0, _ZERO_BYTES, _ZERO_BYTES)
+
+
+def _zeros(format: types.Type) -> tuple[int, ...]:
+    """The code for 0 in each of four words.
+
+    The dot instruction wants one side unsigned, and a narrow pair's second word is on the other.
+    """
+    return {types.uint8: (128, 128, 128, 128), types.int8: (128, 0, 128, 128)}.get(format, (0,) * 4)
 
 
 def address(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, kind: ir.Type) -> ir.Value:
@@ -138,52 +143,55 @@ def store(_: Any, pointer: Any, offset: Any, x: Any) -> Any:
     return emit(types.none, (pointer, types.int64, x), _put) if pointer.dtype == x.dtype else None
 
 
-def _rounded(builder: ir.IRBuilder, x: ir.Value, factor: ir.Value, size: int) -> ir.Value:
+def _rounded(builder: ir.IRBuilder, x: ir.Value, factor: ir.Value, format: types.Type) -> ir.Value:
+    """Floats, or floats whose low bits are the codes."""
     lanes = x.type.count
     factor = factor if factor.type == x.type else broadcast(builder, factor, lanes)
-    if size == 4:
+    if format == types.float32:
         return builder.fmul(x, factor)
-    shifted = call_lanewise(builder, "fmuladd", x, factor, x.type([ROUNDER] * lanes))
-    return builder.bitcast(shifted, ir.VectorType(I32, lanes))
+    if format == types.int8:
+        factor = builder.fmul(factor, x.type([1 / step for step in NARROW_STEPS] * (lanes // 4)))
+    rounder = x.type([ROUNDER + zero for zero in _zeros(format)] * (lanes // 4))
+    return call_lanewise(builder, "fmuladd", x, factor, rounder)
+
+
+def _zipped(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, width: int) -> ir.Value:
+    """In each lane, the low `width` bits of `a` and then those of `b`, repeated to fill it."""
+    lanes, count = a.type.count, 32 // width
+    parts = ir.VectorType(ir.IntType(width), lanes * count)
+    order = [lane * count + i % 2 * parts.count for lane in range(lanes) for i in range(count)]
+    both = shuffle(builder, builder.bitcast(a, parts), builder.bitcast(b, parts), order)
+    return builder.bitcast(both, ir.VectorType(I32, lanes))
 
 
 def _factor_type(factor: types.Type) -> types.Type:
     return factor if isinstance(factor, Vector) else types.float32
 
 
-def _zeros(codes: types.Type) -> list[int]:
-    return list(_NARROW_ZEROS * 4 if codes.dtype == types.int8 else [_ZERO_BYTES] * LANES)
-
-
 @intrinsic
 def zero_codes(_: Any, codes: Any) -> Any:
     """The 16 words that stand for a block of zeros, in a byte format."""
     words = Vector(types.int32, LANES)
-    return emit(words, (codes,), lambda *_: words.llvm(_zeros(codes)))
+    zeros = [zero * 0x01010101 for zero in _zeros(codes.dtype)]
+    return emit(words, (codes,), lambda *_: words.llvm(zeros * 4))
 
 
 @intrinsic
 def store_codes(_: Any, codes: Any, offset: Any, x: Any, factor: Any) -> Any:
-    """Store `x * factor`, rounded to the format of `codes`. It must be in range."""
+    """Store `x * factor`, rounded to the format of `codes`. It must be in range.
+
+    The order of bytes depends on the lanes in `x`, so both sides of a product need the same.
+    """
     size = code_bytes(codes)
 
     def body(builder: ir.IRBuilder, base: Any, index: Any, value: Any, scale: Any) -> None:
-        if codes.dtype == types.int8:
-            per_step = value.type([1 / step for step in NARROW_STEPS] * (x.lanes // 4))
-            scale = builder.fmul(broadcast(builder, scale, x.lanes), per_step)
-        value = _rounded(builder, value, scale, size)
-        if size == 2:
-            value = builder.trunc(value, ir.VectorType(ir.IntType(16), x.lanes))
-        elif size == 1:  # a word takes a lane from each quarter, which needs no shuffle
-            count = x.lanes // 4
-            words = ir.VectorType(I32, count)
-            quarters = [
-                shuffle(builder, value, value, range(i * count, (i + 1) * count)) for i in range(4)
-            ]
-            value = builder.add(quarters[0], words([_ZERO_BYTES - _ROUNDER_BITS] * count))
-            for i in (1, 2, 3):
-                value = builder.add(value, builder.shl(quarters[i], words([8 * i] * count)))
-            value = builder.xor(value, words([z ^ _ZERO_BYTES for z in _zeros(codes)[:count]]))
+        value = _rounded(builder, value, scale, codes.dtype)
+        if size == 1 and x.lanes == 4 * LANES:  # a word takes a lane from each quarter
+            pairs = [_zipped(builder, *split(builder, half), 8) for half in split(builder, value)]
+            value = _zipped(builder, *pairs, 16)
+        elif size < 4:
+            value = builder.bitcast(value, ir.VectorType(I32, x.lanes))
+            value = builder.trunc(value, ir.VectorType(ir.IntType(8 * size), x.lanes))
         _put(builder, base, index, value)
 
     return emit(types.none, (codes, types.int64, x, _factor_type(factor)), body)
@@ -198,15 +206,14 @@ def store_pair(_: Any, codes: Any, width: Any, column: Any, a: Any, b: Any, fact
     size = code_bytes(codes)
 
     def body(builder: ir.IRBuilder, base: Any, width: Any, column: Any, *operands: Any) -> None:
-        first, second = (_rounded(builder, value, operands[2], size) for value in operands[:2])
+        first, second = (
+            _rounded(builder, value, operands[2], codes.dtype) for value in operands[:2]
+        )
         if size == 4:
             _put(builder, base, column, first)
             _put(builder, base, builder.add(column, width), second)
         else:
-            shorts = ir.VectorType(ir.IntType(16), 2 * a.lanes)
-            order = [2 * lane + side * shorts.count for lane in range(a.lanes) for side in (0, 1)]
-            first, second = builder.bitcast(first, shorts), builder.bitcast(second, shorts)
-            _put(builder, base, builder.add(column, column), shuffle(builder, first, second, order))
+            _put(builder, base, builder.add(column, column), _zipped(builder, first, second, 16))
 
     return emit(types.none, (codes, types.int64, types.int64, a, b, _factor_type(factor)), body)
 

@@ -16,6 +16,7 @@ from tokenmill.core.kernels.memory import (
     Pointer,
     as_words,
     at,
+    is_narrow,
     load,
     per_word,
     prefetch,
@@ -26,7 +27,14 @@ from tokenmill.core.kernels.memory import (
     transpose,
 )
 from tokenmill.core.kernels.target import GROUP_FLOATS, LANES
-from tokenmill.core.kernels.tile import pair_products, panel_width, sign_bytes, uses_pairs
+from tokenmill.core.kernels.tile import (
+    add_narrow_pairs,
+    narrow_pair_products,
+    panel_width,
+    short_pair_products,
+    sign_bytes,
+    uses_pairs,
+)
 from tokenmill.core.kernels.vector import (
     begin_hadamard,
     bits,
@@ -93,14 +101,18 @@ def round_rows(x: Array, channels: Array, codes: Array, terms: Array) -> None:
                 steps[i] = 1
         for i in range(first, min(first + group, rows)):
             values = at(rotated, (i - first) * width) if per_word(codes) == 4 else row(x, i)
-            factor = np.float32(1) / steps[i]
+            factor, pairs = np.float32(1) / steps[i], bits(splat(0.0, LANES))
             for j in range(0, width, BLOCK):
                 store_codes(row(codes, i), j, load(values, j, BLOCK), factor)
+                if is_narrow(codes):
+                    pairs = add_narrow_pairs(pairs, at(row(codes, i), j))
                 for line in range(j, j + BLOCK, LANES):
                     prefetch(at(row(x, i + group), line), 1)
-        if uses_pairs(codes):
-            for i in range(first, min(first + group, rows)):
-                offsets[i] = pair_products(row(codes, i), width // per_word(codes))
+            if is_narrow(codes):
+                offsets[i] = narrow_pair_products(pairs)
+    if uses_pairs(codes) and not is_narrow(codes):
+        for i in range(rows):
+            offsets[i] = short_pair_products(row(codes, i), width // 2)
 
 
 @kernel

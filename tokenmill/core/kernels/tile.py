@@ -6,7 +6,7 @@ Where the CPU has spare adders, two steps can become one, by Winograd's identity
 
     x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1.
 
-The last two terms belong to a row and to a column alone, so `pair_products` computes them once.
+The last two terms belong to a row and to a column alone, so they are computed once.
 Sums wrap modulo 2**32, so the result is exact, but the additions need a spare bit in each code.
 
 - int16 codes have one. Two words in three are paired, which keeps every pipe busy.
@@ -41,9 +41,11 @@ from tokenmill.core.kernels.vector import (
     F32,
     I32,
     I64,
+    Ints,
     broadcast,
     emit,
     lane_numbers,
+    neighbours,
     shuffle,
     total,
     where,
@@ -200,14 +202,10 @@ uses_pairs = by_format(float32=0, int16=int(target.SPARE_ADDERS), uint8=0, int8=
 
 
 @inline
-def pair_products(codes: Pointer, steps: int) -> int:
-    """What Winograd's steps add to every sum of this row of codes. Reads one word past them."""
+def short_pair_products(codes: Pointer, steps: int) -> int:
+    """What Winograd's steps add to every sum of this row of int16. Reads one word past it."""
     words, lanes = as_words(codes), lane_numbers(LANES)
     sums = lanes * 0
-    if is_narrow(codes):
-        for k in range(0, steps, LANES):
-            sums = dot_step(sums, load(words, k, LANES), load(words, k + 1, LANES), codes)
-        return 4 * total(where(lanes % 4 < 1, sums, 0))
     for group in range(0, steps - steps % _TRIPLES, _TRIPLES):
         for start in range(0, _TRIPLES, LANES):
             firsts = where((lanes + start) % 3 < 1, load(words, group + start, LANES), 0)
@@ -216,15 +214,29 @@ def pair_products(codes: Pointer, steps: int) -> int:
 
 
 @inline
+def add_narrow_pairs(sums: Ints, codes: Pointer) -> Ints:
+    """Take in a block of narrow codes, for `narrow_pair_products`."""
+    words = load(as_words(codes), 0, LANES)
+    return dot_step(sums, words, neighbours(words), codes)
+
+
+@inline
+def narrow_pair_products(sums: Ints) -> int:
+    """What Winograd's steps add to every sum of a row of narrow codes."""
+    return 4 * total(where(lane_numbers(LANES) % 4 < 1, sums, 0))
+
+
+@inline
 def sign_bytes(codes: Pointer, steps: int) -> int:
     """Make a row of weights signed. Returns its sum with zeros, which is in all of its sums."""
     words, lanes, zeros = as_words(codes), lane_numbers(LANES), zero_codes(codes)
     sums, paired = lanes * 0, lanes * 0
     for k in range(0, steps, LANES):
-        store(words, k, load(words, k, LANES) ^ zeros)
-    for k in range(0, steps, LANES):
-        sums = dot_step(sums, zeros, load(words, k, LANES), codes)
+        signed = load(words, k, LANES) ^ zeros
+        store(words, k, signed)
+        sums = dot_step(sums, zeros, signed, codes)
         if is_narrow(codes):
-            unsigned = load(words, k + 1, LANES) ^ zeros
-            paired = dot_step(paired, unsigned, load(words, k, LANES), codes)
-    return total(where(lanes % 4 < 1, paired * 4, sums) if is_narrow(codes) else sums)
+            paired = dot_step(paired, neighbours(signed) ^ zeros, signed, codes)
+    if is_narrow(codes):
+        return narrow_pair_products(paired) + total(where(lanes % 4 < 1, 0, sums))
+    return total(sums)

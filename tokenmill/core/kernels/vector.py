@@ -219,6 +219,12 @@ def halves(_: Any, x: Any) -> Any:
     return emit(pair, (x,), lambda builder, v: cgutils.pack_array(builder, split(builder, v)))
 
 
+@intrinsic
+def neighbours(_: Any, x: Any) -> Any:
+    """`x` with lanes 0 and 1 swapped, 2 and 3, and so on."""
+    return emit(x, (x,), lambda b, v: shuffle(b, v, v, [lane ^ 1 for lane in range(x.lanes)]))
+
+
 def _reduction(x: Vector, combine: Emitter, dtype: types.Type) -> Any:
     def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         while value.type.count > 1:
