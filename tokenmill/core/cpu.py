@@ -1,6 +1,6 @@
 """The CPU back end: a model's operations, on the numba kernels. One instance serves one thread."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -13,7 +13,7 @@ from tokenmill.core.kernels import attention, linear, rounding
 from tokenmill.core.kernels import rows as row_kernels
 from tokenmill.core.kernels.elementary import ACTIVATIONS, LOG2_E
 from tokenmill.core.kernels.target import LANES
-from tokenmill.core.models.parts import Heads, Matrix, Norm, padded
+from tokenmill.core.models.parts import Entrance, Heads, Matrix, Norm, padded
 from tokenmill.core.packing import Format, PackedMatrix, read_rows
 from tokenmill.core.scratch import Scratch
 from tokenmill.core.shapes import BLOCK, HEAD_UNIT
@@ -57,6 +57,20 @@ class CpuOps:
             out *= scale
         return out if add_to is None else np.add(add_to, out, out=add_to)
 
+    def enter(
+        self, entrance: Entrance, rows: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        x = self.lookup(entrance.tables[0], rows[0])
+        for table, picks in zip(entrance.tables[1:], rows[1:], strict=True):
+            self.lookup(table, picks, add_to=x)
+        x, products = self.norm(x, entrance.norm), self.packed[entrance.matrix].products
+        if products is None:
+            return x, self.linear(x, entrance.matrix)
+        out = self.scratch.get("a", len(x), products.codes.shape[1])
+        scales = self.scratch.get("scales", 1, len(x))  # as the norm left them
+        row_kernels.add_rows(products.codes, rows + products.starts, scales, products.affine, out)
+        return x, out
+
     def round(self, x: np.ndarray, packed: PackedMatrix) -> Rounded:
         codes = self.scratch.get("codes", len(x) + linear.SPARE_ROWS, packed.inputs, packed.format)
         terms = self.scratch.get("terms", 2, 1 << len(x).bit_length())
@@ -90,8 +104,8 @@ class CpuOps:
         return out
 
     def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
-        out = self.scratch.get("normed", *x.shape)
-        row_kernels.normalize(x, norm.affine, norm.width, norm.epsilon, norm.centre, out)
+        out, scales = self.scratch.get("normed", *x.shape), self.scratch.get("scales", 1, len(x))
+        row_kernels.normalize(x, norm.affine, norm.width, norm.epsilon, norm.centre, out, scales)
         return out
 
     def rotate(

@@ -5,7 +5,8 @@ Packed weights live in mapped cache files, which all workers on a node share.
 
 import mmap
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache as memoize
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tokenmill.core import cache, machine
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.calibration import conditioning, visit_inputs
 from tokenmill.core.compensation import Compensation
+from tokenmill.core.entrance import is_worth_storing, lay_out_products, product_bytes
 from tokenmill.core.kernels import target
 from tokenmill.core.kernels.compiler import build_identity
 from tokenmill.core.model_file import ModelFile
@@ -24,6 +26,7 @@ from tokenmill.core.samples import sample_tokens
 from tokenmill.core.scratch import Scratch, aligned_zeros
 
 Packed = dict[Matrix, PackedMatrix]
+Pieces = Callable[[], Iterable[bytes]]
 
 _PACKED_GIB = 3.0  # larger models stay in their GGUF
 _MOST_COMPENSATED = 200_000_000  # weights; a larger model would take minutes to prepare
@@ -72,7 +75,6 @@ def _as_bytes(model: ModelFile) -> list[Packed]:
     for packed in matrices:
         packed.wide = versions[0][packed.matrix]
 
-    @memoize
     def compensated() -> list[bytes]:
         found, scratch = dict[PackedMatrix, bytes](), Scratch()
 
@@ -84,38 +86,50 @@ def _as_bytes(model: ModelFile) -> list[Packed]:
         visit_inputs(model, at_high(), sample_tokens(model, held_out=False), pack)
         return [found.get(packed) or b"".join(packed.packed_bytes()) for packed in matrices]
 
-    if not _is_compensated(model):
+    if _is_compensated(model):
+        _reside(matrices, _stored(model, _contents(matrices), "8 bits, compensated", compensated))
+    else:
         _reside_if_room(model, matrices)
-    elif not _reside_in_cache(model, matrices, compensated):  # too slow to repeat for each batch
-        _reside(matrices, _in_memory(compensated()))
+    if (entrance := model.transformer.entrance) and is_worth_storing(entrance):
+        memory = _stored(model, (), "first products", lambda: product_bytes(entrance))
+        for version in versions:
+            version[entrance.matrix].products = lay_out_products(entrance, memory)
     return versions
 
 
+def _contents(matrices: Sequence[PackedMatrix]) -> object:
+    return [(packed.matrix.name, packed.format.__name__) for packed in matrices]
+
+
 def _reside_if_room(model: ModelFile, matrices: Sequence[PackedMatrix]) -> None:
+    """Without room in memory or on the disk, they are packed for each batch."""
+
+    def pieces() -> Iterator[bytes]:
+        return (piece for matrix in matrices for piece in matrix.packed_bytes())
+
     limit = float(os.environ.get("TOKENMILL_PACKED_GIB", _PACKED_GIB)) * 2**30
     if sum(matrix.nbytes for matrix in matrices) <= min(limit, machine.memory() / 3):
-        _reside_in_cache(model, matrices, lambda: (p for m in matrices for p in m.packed_bytes()))
+        label = f"{8 * matrices[0].format().itemsize} bits"
+        with suppress(OSError):
+            _reside(matrices, _mapped(model, _contents(matrices), label, pieces))
 
 
-def _reside_in_cache(
-    model: ModelFile, matrices: Sequence[PackedMatrix], pieces: Callable[[], Iterable[bytes]]
-) -> bool:
-    """False if the disk has no room."""
+def _stored(model: ModelFile, contents: object, label: str, pieces: Pieces) -> np.ndarray:
+    """For what the results depend on: if the disk has no room, it is kept in memory."""
+    try:
+        return _mapped(model, contents, label, pieces)
+    except OSError:
+        return _in_memory(list(pieces()))
 
+
+def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> np.ndarray:
     def write(path: Path) -> None:
         with path.open("wb") as file:
             file.writelines(pieces())
 
-    contents = [(packed.matrix.name, packed.format.__name__) for packed in matrices]
-    key = (model.sha256, ARITHMETIC_VERSION, build_identity(), _is_compensated(model), contents)
-    label = f"{model.label}, {8 * matrices[0].format().itemsize} bits"
-    try:
-        with cache.fetch("weights", key, label, write).open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    except OSError:
-        return False
-    _reside(matrices, np.frombuffer(mapping, np.uint8))
-    return True
+    key = (model.sha256, ARITHMETIC_VERSION, build_identity(), label, contents)
+    with cache.fetch("weights", key, f"{model.label}, {label}", write).open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
 
 
 def _in_memory(pieces: Sequence[bytes]) -> np.ndarray:

@@ -38,6 +38,14 @@ class Panels(NamedTuple):
     terms: np.ndarray  # float32 [block, (step, offset, bias), 64]
 
 
+class Products(NamedTuple):
+    """A matrix's products with every row of some tables. See `entrance.py`."""
+
+    starts: np.ndarray  # [table, 1]: where its rows begin
+    codes: np.ndarray  # int16 [row, output]
+    affine: np.ndarray  # float32 [(step, bias), output]
+
+
 def read_rows(tensor: Tensor, sources: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
     """out[places] = those rows of the tensor as floats, padded with zeros."""
     width = tensor.shape[-1]
@@ -78,6 +86,7 @@ class PackedMatrix:
         self.blocks = len(matrix.rows) // BLOCK
         self.words = BLOCK * self.inputs * np.dtype(format).itemsize // 4  # in one block
         self.resident: Panels | None = None
+        self.products: Products | None = None  # they stand in for the panels
         self.wide = self  # for narrow codes, the same matrix with all 8 bits
         self.input_channels = self._weight_channels = _NO_CHANNELS
         self._mean_input = np.zeros(self.inputs, np.float32)

@@ -4,6 +4,7 @@ The type that a pointer points to is its number format: float32, int16, uint8, o
 narrow bytes that `tile.py` describes. One 32-bit word holds 1, 2 or 4 codes.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -155,13 +156,13 @@ def _rounded(builder: ir.IRBuilder, x: ir.Value, factor: ir.Value, format: types
     return call_lanewise(builder, "fmuladd", x, factor, rounder)
 
 
-def _zipped(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, width: int) -> ir.Value:
-    """In each lane, the low `width` bits of `a` and then those of `b`, repeated to fill it."""
-    lanes, count = a.type.count, 32 // width
+def _zipped(builder: ir.IRBuilder, pair: Sequence[ir.Value], width: int) -> ir.Value:
+    """In each lane, the low `width` bits of one vector and then the other's, repeated."""
+    lanes, count = pair[0].type.count, 32 // width
     parts = ir.VectorType(ir.IntType(width), lanes * count)
     order = [lane * count + i % 2 * parts.count for lane in range(lanes) for i in range(count)]
-    both = shuffle(builder, builder.bitcast(a, parts), builder.bitcast(b, parts), order)
-    return builder.bitcast(both, ir.VectorType(I32, lanes))
+    first, second = (builder.bitcast(value, parts) for value in pair)
+    return builder.bitcast(shuffle(builder, first, second, order), ir.VectorType(I32, lanes))
 
 
 def _factor_type(factor: types.Type) -> types.Type:
@@ -187,8 +188,8 @@ def store_codes(_: Any, codes: Any, offset: Any, x: Any, factor: Any) -> Any:
     def body(builder: ir.IRBuilder, base: Any, index: Any, value: Any, scale: Any) -> None:
         value = _rounded(builder, value, scale, codes.dtype)
         if size == 1 and x.lanes == 4 * LANES:  # a word takes a lane from each quarter
-            pairs = [_zipped(builder, *split(builder, half), 8) for half in split(builder, value)]
-            value = _zipped(builder, *pairs, 16)
+            pairs = [_zipped(builder, split(builder, half), 8) for half in split(builder, value)]
+            value = _zipped(builder, pairs, 16)
         elif size < 4:
             value = builder.bitcast(value, ir.VectorType(I32, x.lanes))
             value = builder.trunc(value, ir.VectorType(ir.IntType(8 * size), x.lanes))
@@ -213,7 +214,7 @@ def store_pair(_: Any, codes: Any, width: Any, column: Any, a: Any, b: Any, fact
             _put(builder, base, column, first)
             _put(builder, base, builder.add(column, width), second)
         else:
-            _put(builder, base, builder.add(column, column), _zipped(builder, first, second, 16))
+            _put(builder, base, builder.add(column, column), _zipped(builder, (first, second), 16))
 
     return emit(types.none, (codes, types.int64, types.int64, a, b, _factor_type(factor)), body)
 

@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.core.kernels.compiler import kernel
 from tokenmill.core.kernels.memory import Array, at, load, prefetch, row, stack_floats, store
 from tokenmill.core.kernels.target import GROUP_FLOATS, LANES
-from tokenmill.core.kernels.vector import fma, lane_numbers, maximum, splat, total, where
+from tokenmill.core.kernels.vector import fma, lane_numbers, maximum, splat, to_floats, total, where
 from tokenmill.core.shapes import BLOCK
 
 # Rows of a norm's `affine`.
@@ -18,16 +18,19 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 
 @kernel
 def normalize(
-    x: Array, affine: Array, width: int, epsilon: float, centre: bool, out: Array
+    x: Array, affine: Array, width: int, epsilon: float, centre: bool, out: Array, scales: Array
 ) -> None:
-    """LayerNorm, or RMSNorm without `centre`, over the first `width` columns. The rest are 0."""
+    """LayerNorm, or RMSNorm without `centre`, over the first `width` columns. The rest are 0.
+
+    `scales` [1, row] gets what each row was multiplied by.
+    """
     padded, count = x.shape[1], np.float32(width)
     weight, bias = row(affine, WEIGHT), row(affine, BIAS)
     in_last_block = lane_numbers(BLOCK) < width - (padded - BLOCK)
-    means, factors = stack_floats(_MOST_IN_GROUP), stack_floats(_MOST_IN_GROUP)
+    means = stack_floats(_MOST_IN_GROUP)
     group = max(1, GROUP_FLOATS // padded)
     for first in range(0, len(x), group):
-        live = min(group, len(x) - first)
+        live, factors = min(group, len(x) - first), at(row(scales, 0), first)
         for r in range(live):
             sums = splat(0.0, BLOCK)
             for j in range(0, padded if centre else 0, BLOCK):
@@ -55,6 +58,21 @@ def normalize(
                 store(result, j, fma(scaled, load(weight, j, BLOCK), load(bias, j, BLOCK)))
                 for line in range(j, j + BLOCK, LANES):
                     prefetch(at(values, group * padded + line), 1)
+
+
+@kernel
+def add_rows(table: Array, rows: Array, scales: Array, affine: Array, out: Array) -> None:
+    """out[i] = (the sum of the int16 rows table[rows[:, i]]) * scales[0, i] * weight + bias"""
+    for i in range(len(out)):
+        upcoming = row(table, rows[0, min(i + 2, len(out) - 1)])  # the others stay in cache
+        for j in range(0, out.shape[1], BLOCK):
+            prefetch(at(upcoming, j), 1)
+            prefetch(at(upcoming, j + BLOCK // 2), 1)
+            sums = load(row(table, rows[0, i]), j, BLOCK)
+            for k in range(1, len(rows)):
+                sums += load(row(table, rows[k, i]), j, BLOCK)
+            weight = load(row(affine, WEIGHT), j, BLOCK) * scales[0, i]
+            store(row(out, i), j, fma(to_floats(sums), weight, load(row(affine, BIAS), j, BLOCK)))
 
 
 @kernel

@@ -5,13 +5,14 @@ import numpy as np
 from tokenmill.core.batch import Batch
 from tokenmill.core.models import blocks
 from tokenmill.core.models.blocks import Attention, Experts, FeedForward, Layer
-from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.parts import Entrance, Ops
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
 
 class Bert(Transformer):
     learned_positions = True
+    entrance: Entrance
 
     def build(self, w: Weights) -> None:
         self.positions = (
@@ -20,7 +21,6 @@ class Bert(Transformer):
         self.segments = w.table("token_types") if w.has("token_types") else None
         if self.segments is None:  # DistilBERT, whose activation llama.cpp's files do not record
             self.classifier_activation = "relu"
-        self.input_norm = w.layer_norm("token_embd_norm")
         rope = None if self.learned_positions else blocks.rope(w, 10000)
         bias = blocks.relative_bias(w, "attn_rel_b") if w.architecture == "mpnet" else None
         self.layers = [
@@ -32,14 +32,18 @@ class Bert(Transformer):
             )
             for n in range(self.depth)
         ]
+        tables = tuple(table for table in (self.tokens, self.segments, self.positions) if table)
+        first = self.layers[0].attention.qkv
+        self.entrance = Entrance(tables, w.layer_norm("token_embd_norm"), first)
 
     def feed_forward(self, w: Weights, layer: int) -> FeedForward | Experts:
         return FeedForward(w, f"blk.{layer}", "gelu")
 
     def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
-        x = ops.lookup(self.tokens, batch.ids)
+        rows = [batch.ids]
         if self.segments:
-            ops.lookup(self.segments, batch.segments % self.segments.shape[0], add_to=x)
+            rows.append(batch.segments % self.segments.shape[0])
         if self.positions:
-            ops.lookup(self.positions, batch.positions, add_to=x)
-        return blocks.post_norm_stack(ops, ops.norm(x, self.input_norm), batch, self.layers)
+            rows.append(batch.positions)
+        x, qkv = ops.enter(self.entrance, rows)
+        return blocks.post_norm_stack(ops, x, qkv, batch, self.layers)

@@ -126,7 +126,9 @@ class Attention:
             )
 
     def __call__(self, ops: Ops, x: np.ndarray, batch: Batch, residual: np.ndarray) -> np.ndarray:
-        qkv = ops.linear(x, self.qkv)
+        return self.mix(ops, ops.linear(x, self.qkv), batch, residual)
+
+    def mix(self, ops: Ops, qkv: np.ndarray, batch: Batch, residual: np.ndarray) -> np.ndarray:
         if self.rope:
             ops.rotate(qkv, self.heads, *self.rope.turns(batch), self.head_norm)
         mixed = ops.attend(qkv, self.qkv, self.heads, batch, self.last)
@@ -204,9 +206,13 @@ def pre_norm_stack(ops: Ops, x: np.ndarray, batch: Batch, layers: list[Layer]) -
     return x
 
 
-def post_norm_stack(ops: Ops, x: np.ndarray, batch: Batch, layers: list[Layer]) -> np.ndarray:
-    for attention, attention_norm, feed_forward, feed_forward_norm in layers:
+def post_norm_stack(
+    ops: Ops, x: np.ndarray, qkv: np.ndarray, batch: Batch, layers: list[Layer]
+) -> np.ndarray:
+    """`qkv` is the first layer's."""
+    for depth, (attention, attention_norm, feed_forward, feed_forward_norm) in enumerate(layers):
         assert attention_norm
-        x = ops.norm(attention(ops, x, batch, residual=x), attention_norm)
+        qkv = ops.linear(x, attention.qkv) if depth else qkv
+        x = ops.norm(attention.mix(ops, qkv, batch, residual=x), attention_norm)
         x = ops.norm(feed_forward(ops, x, residual=x), feed_forward_norm)
     return x

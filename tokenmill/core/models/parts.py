@@ -4,6 +4,7 @@ Every width is padded with zeros to a multiple of 64, and every head to a multip
 the layout of the weights. Kernels therefore have no remainders to handle.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -52,6 +53,15 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
+class Entrance:
+    """How a model starts, if it adds up a row of each table, norms that, and applies a matrix."""
+
+    tables: tuple[Tensor, ...]
+    norm: Norm
+    matrix: Matrix
+
+
+@dataclass(frozen=True, eq=False)
 class Heads:
     """The shape of one layer's attention. A query sees `behind` keys back and `ahead` on."""
 
@@ -79,6 +89,11 @@ class Ops(Protocol):
     def lookup(
         self, table: Tensor, rows: np.ndarray, scale: float = 1.0, add_to: np.ndarray | None = None
     ) -> np.ndarray: ...
+
+    def enter(
+        self, entrance: Entrance, rows: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For those rows of each table: the normed sum, and its product."""
 
     def linear(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill.core.batch import Batch
 from tokenmill.core.gguf_file import Strings
 from tokenmill.core.models.blocks import Experts, Layer, activation_named
-from tokenmill.core.models.parts import Matrix, Norm, Ops
+from tokenmill.core.models.parts import Entrance, Matrix, Norm, Ops
 from tokenmill.core.models.weights import Weights
 
 
@@ -29,6 +29,7 @@ class Transformer(ABC):
     learned_positions = False  # if so, no sequence can be longer than `context_length`
     classifier_activation = "tanh"
     classifier_pooling = "cls"
+    entrance: Entrance | None = None
     layers: list[Layer]
 
     def __init__(self, w: Weights) -> None:
