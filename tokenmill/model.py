@@ -72,9 +72,9 @@ class Model:
 
     def _restore(self, manifest: Manifest) -> ModelFile:
         stored, settings = manifest.models[0], manifest.fingerprint
-        if settings["arithmetic_version"] != ARITHMETIC_VERSION:
+        if settings["arithmetic_version"] > ARITHMETIC_VERSION:
             raise RequestError(
-                "That job used another version of the arithmetic; load its model by name instead."
+                "That job is from a later tokenmill; upgrade, or load its model by name instead."
             )
         file = open_model(stored["source"])
         if file.sha256 != stored["sha256"]:

@@ -58,7 +58,10 @@ def _overview(summary: Summary) -> Iterator[str]:
         f"{duration(summary['seconds'])}{rate}.{place}"
     )
     precision = f"Precision: {summary['precision']}"
-    if accuracy := summary["accuracy"]:
+    accuracy = summary["accuracy"] or {}
+    if "likelihood_kept" in accuracy:
+        precision += f" (expected to add {1 - accuracy['likelihood_kept']:.2%} to the perplexity)"
+    elif accuracy:
         subject = "fast was refused: its" if summary["precision"] == "high" else "its"
         precision += (
             f" ({subject} cosine with high is {accuracy['mean_cosine']:.5f} on average, "

@@ -61,7 +61,7 @@ class EmbeddingCheck(Check):
 
 
 class PerplexityCheck(Check):
-    THRESHOLDS: ClassVar = {"likelihood_kept": 0.997}
+    THRESHOLDS: ClassVar = {"likelihood_kept": 0.998}
 
     def run(self, texts: Sequence[Tokens]) -> np.ndarray:
         windows = [(text.ids, len(text.ids) - 1) for text in texts if len(text.ids) > 1]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -92,15 +91,13 @@ class CpuOps:
         else:
             sink, out = linear.ADD, add_to
 
-        if packed.resident and not self.helpers:  # the usual case, without the detour below
-            _, words, column_terms = packed.resident
-            linear.multiply(codes, terms, words, column_terms, 0, kind, 0.0, 0, sink, out)
+        def run(start: int, stop: int, scratch: Scratch) -> None:
+            packed.multiply(codes, terms, range(start, stop), scratch, sink, out, kind)
+
+        if self.helpers:
+            self.share(packed.blocks, len(x) * matrix.size, run)
         else:
-            self.share(
-                packed.blocks,
-                len(x) * matrix.size,
-                partial(_multiply, packed, codes, terms, kind, sink, out),
-            )
+            run(0, packed.blocks, self.scratch)
         return out
 
     def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
@@ -133,8 +130,10 @@ class CpuOps:
         spans = batch.spans if last else batch.whole_spans
         blocks = batch.longest // attention.KEY_BLOCK + 1
         rows, units = blocks * attention.KEY_BLOCK, (0,) * (width // HEAD_UNIT)
-        # Queries and keys from narrow codes have more error already than bytes add.
-        key_format = np.uint8 if self.packed[source].format is np.int8 else self.attention_format
+        # An encoder's queries and keys from narrow codes have more error already than bytes add.
+        # A decoder's keys have outliers, which cost more the longer the context.
+        as_bytes = heads.ahead and not len(sinks) and self.packed[source].format is np.int8
+        key_format = np.uint8 if as_bytes else self.attention_format
 
         def run(first: int, stop: int, scratch: Scratch) -> None:
             attention.attend(
@@ -170,11 +169,3 @@ class CpuOps:
         out = self.scratch.get("pooled", len(batch.bounds), x.shape[1])
         row_kernels.reduce_rows(x, batch.bounds, largest, out)
         return out
-
-
-def _multiply(
-    packed: PackedMatrix, codes: np.ndarray, terms: np.ndarray, activation: int, sink: int,
-    out: np.ndarray, start: int, stop: int, scratch: Scratch,
-) -> None:  # fmt: skip
-    for first, words, column_terms in packed.panels(start, stop, scratch):
-        linear.multiply(codes, terms, words, column_terms, first, activation, 0.0, 0, sink, out)

@@ -29,7 +29,8 @@ Packed = dict[Matrix, PackedMatrix]
 Pieces = Callable[[], Iterable[bytes]]
 
 _PACKED_GIB = 3.0  # larger models stay in their GGUF
-_MOST_COMPENSATED = 200_000_000  # weights; a larger model would take minutes to prepare
+# Weights, and second moments of inputs. A larger model would take minutes to prepare.
+_MOST_COMPENSATED, _WIDEST_COMPENSATED = 200_000_000, 4096
 
 
 def load_weights(model: ModelFile, arithmetic: Arithmetic) -> Packed:
@@ -56,7 +57,10 @@ def can_narrow(model: ModelFile) -> bool:
 
 
 def _is_compensated(model: ModelFile) -> bool:
-    return sum(matrix.size for matrix in model.transformer.matrices) <= _MOST_COMPENSATED
+    matrices = model.transformer.matrices
+    weights, moments = sum(m.size for m in matrices), sum(m.inputs**2 for m in matrices)
+    widest = max(matrix.inputs for matrix in matrices)
+    return max(weights, moments) <= _MOST_COMPENSATED and widest <= _WIDEST_COMPENSATED
 
 
 def _rounded_to_nearest(model: ModelFile, format: Format) -> Packed:
@@ -116,10 +120,11 @@ def _reside_if_room(model: ModelFile, matrices: Sequence[PackedMatrix]) -> None:
 
 def _stored(model: ModelFile, contents: object, label: str, pieces: Pieces) -> np.ndarray:
     """For what the results depend on: if the disk has no room, it is kept in memory."""
-    try:
-        return _mapped(model, contents, label, pieces)
-    except OSError:
-        return _in_memory(list(pieces()))
+    with np.errstate(all="ignore"):  # values that overflow are reported with the rows they spoil
+        try:
+            return _mapped(model, contents, label, pieces)
+        except OSError:
+            return _in_memory(list(pieces()))
 
 
 def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> np.ndarray:

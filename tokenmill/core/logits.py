@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.core.cpu import CpuOps
 from tokenmill.core.kernels import divergence, linear
-from tokenmill.core.kernels.elementary import IDENTITY, LOWEST
+from tokenmill.core.kernels.elementary import LOWEST
 from tokenmill.core.kernels.target import LANES
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.scratch import Scratch
@@ -31,13 +31,7 @@ class _Head:
             self.codes[first_row:],
             self.terms[:, first_row : first_row + len(out)].copy(),
         )
-        for first, words, column_terms in self.packed.panels(
-            blocks.start, min(blocks.stop, self.packed.blocks), scratch
-        ):
-            linear.multiply(
-                codes, terms, words, column_terms, first, IDENTITY,
-                self.model.softcap, self.model.vocabulary_size, sink, out,
-            )  # fmt: skip
+        self.packed.multiply(codes, terms, blocks, scratch, sink, out, softcap=self.model.softcap)
 
 
 def _log_sum_exp(maxima: np.ndarray, sums: np.ndarray) -> np.ndarray:

@@ -4,13 +4,14 @@ Weights that are not resident stay in their GGUF and are packed a slice at a tim
 by the same code and so to the same bits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.core.gguf_file import Tensor
-from tokenmill.core.kernels import dequantize, rounding
+from tokenmill.core.kernels import dequantize, linear, rounding
+from tokenmill.core.kernels.elementary import IDENTITY
 from tokenmill.core.models.parts import Matrix, padded
 from tokenmill.core.models.weights import not_finite
 from tokenmill.core.scratch import Scratch
@@ -101,15 +102,29 @@ class PackedMatrix:
     def nbytes(self) -> int:
         return 4 * self.blocks * (self.words + 3 * BLOCK)
 
-    def panels(
-        self, start: int, stop: int, scratch: Scratch, round_rows: Rounding = rounding.round_rows
+    def multiply(
+        self, codes: np.ndarray, terms: np.ndarray, blocks: range, scratch: Scratch, sink: int,
+        out: np.ndarray, activation: int = IDENTITY, softcap: float = 0.0,
+    ) -> None:  # fmt: skip
+        """Run the product kernel on rounded rows, for those blocks of outputs."""
+        start, stop = blocks.start, min(blocks.stop, self.blocks)
+        slices: Iterable[Panels]
+        if not self.resident:
+            slices = self._slices(start, stop, scratch, rounding.round_rows)
+        elif stop - start == self.blocks:
+            slices = (self.resident,)
+        else:
+            _, words, column_terms = self.resident
+            slices = (Panels(start * BLOCK, words[start:stop], column_terms[start:stop]),)
+        for first, words, column_terms in slices:
+            linear.multiply(
+                codes, terms, words, column_terms, first, activation, softcap, self.matrix.width,
+                sink, out,
+            )  # fmt: skip
+
+    def _slices(
+        self, start: int, stop: int, scratch: Scratch, round_rows: Rounding
     ) -> Iterator[Panels]:
-        """The blocks of outputs from `start` up to `stop`, in one or more slices."""
-        if self.resident:
-            yield Panels(
-                start * BLOCK, self.resident.words[start:stop], self.resident.terms[start:stop]
-            )
-            return
         count = max(1, _SLICE_WEIGHTS // (BLOCK * self.inputs))
         for block in range(start, stop, count):
             yield self._pack(block * BLOCK, min(block + count, stop) * BLOCK, scratch, round_rows)
@@ -136,7 +151,7 @@ class PackedMatrix:
     def packed_bytes(self, round_rows: Rounding = rounding.round_rows) -> Iterator[bytes]:
         """The contents of `reside_in`'s memory, piece by piece."""
         terms = []
-        for panels in self.panels(0, self.blocks, Scratch(), round_rows):
+        for panels in self._slices(0, self.blocks, Scratch(), round_rows):
             terms.append(panels.terms.tobytes())
             yield panels.words.tobytes()
         yield from terms

@@ -9,7 +9,7 @@ from tokenmill.core.model_file import ModelFile
 from tokenmill.core.text.special import special_from_gguf
 from tokenmill.errors import RequestError
 
-_LONGEST = 256
+_LONGEST = 512
 
 
 def sample_texts(name: str = "sample") -> list[str]:

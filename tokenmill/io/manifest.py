@@ -33,7 +33,8 @@ class Manifest:
     def identity(self) -> str:
         """Of the computation. It stays the same when inputs are added."""
         arithmetic = [
-            (m["arithmetic"]["precision"], m["arithmetic"]["kept_high"]) for m in self.models
+            [value for name, value in model["arithmetic"].items() if name != "accuracy"]
+            for model in self.models
         ]
         return digest([self.fingerprint, arithmetic, self.kept, self.sample_every])
 

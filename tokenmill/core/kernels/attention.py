@@ -5,7 +5,8 @@ blocks, counted from the start of their own sequence.
 
 With int16 codes, the broadcast side of each product (keys, probabilities) is scaled by its
 largest value and the panel side (queries, values) by each column's L1 norm, so that no sum
-overflows. Queries and keys may be bytes instead, each scaled by its block's largest value.
+overflows. Without sinks, queries and centred keys may be bytes instead, each scaled by its
+block's largest value.
 """
 
 import numpy as np
@@ -53,7 +54,7 @@ _LARGEST_CODE = np.float32(16383)
 _LARGEST_VALUE = 16300  # its sum with a probability, which may be slightly over 1, fits an int16
 _LARGEST_L1 = 130000.0  # (130000 + MAX_HEAD / 2) * 16383 * 1.001 < 2**31
 _HEAD_TILE, _KEY_TILE = MAX_HEAD * LANES, (KEY_BLOCK + 4) * LANES
-_SHARES = 2 * LANES
+_SHARES, _CENTRE_KEYS = 2 * LANES, 8
 _SCORE_ROWS, _MIX_ROWS, _MIX_WIDTH = SCORE_TILE.rows, MIX_TILE.rows, MIX_TILE.vectors * LANES
 _MIX_SUMS = _MIX_ROWS * _MIX_WIDTH
 
@@ -82,20 +83,35 @@ def _pack_columns(x: Pointer, stride: int, rows: int, panel: Pointer, width: int
 
 
 @inline
-def _pack_rows(x: Pointer, stride: int, rows: int, width: int, codes: Pointer) -> np.float32:
+def _find_centre(k: Pointer, stride: int, length: int, width: int, centre: Pointer) -> None:
+    """The mean of a few keys. A softmax ignores it, and it can be far larger than the rest."""
+    for j in range(0, width, HEAD_UNIT):
+        sums = splat(0.0, HEAD_UNIT)
+        for i in range(1, 2 * _CENTRE_KEYS, 2):
+            sums += load(k, i * length // (2 * _CENTRE_KEYS) * stride + j, HEAD_UNIT)
+        store(centre, j, sums * (1 / _CENTRE_KEYS))
+
+
+@inline
+def _pack_rows(
+    x: Pointer, stride: int, rows: int, width: int, centred: bool, centre: Pointer, codes: Pointer
+) -> np.float32:
     """Round rows of one head with one step, and return it."""
     step = np.float32(1)
     if per_word(codes) > 1:
         largest = bits(splat(0.0, HEAD_UNIT))
         for j in range(0, width, HEAD_UNIT):
+            shared = load(centre, j, HEAD_UNIT) if centred else splat(0.0, HEAD_UNIT)
             for i in range(rows):
-                largest = maximum(largest, bits(magnitude(load(x, i * stride + j, HEAD_UNIT))))
+                values = load(x, i * stride + j, HEAD_UNIT) - shared
+                largest = maximum(largest, bits(magnitude(values)))
         most = _LARGEST_CODE if per_word(codes) == 2 else np.float32(127)
         step = peak(largest) * (np.float32(1) / most) + SMALLEST_STEP
     factor = np.float32(1) / step
     for j in range(0, width, HEAD_UNIT):
+        shared = load(centre, j, HEAD_UNIT) if centred else splat(0.0, HEAD_UNIT)
         for i in range(rows):
-            store_codes(codes, i * width + j, load(x, i * stride + j, HEAD_UNIT), factor)
+            store_codes(codes, i * width + j, load(x, i * stride + j, HEAD_UNIT) - shared, factor)
     return step
 
 
@@ -110,7 +126,7 @@ def _pack_queries(
             transpose(at(q, j), stride, live, at(columns, j * LANES), LANES)
         return _pack_columns(columns, LANES, width, panel, LANES, 0), splat(0.0, LANES)
     rows, words, zeros = stack_codes(_HEAD_TILE, panel), as_words(panel), zero_codes(panel)
-    step, sums = _pack_rows(q, stride, live, width, rows), zeros * 0
+    step, sums = _pack_rows(q, stride, live, width, False, q, rows), zeros * 0
     for k in range(0, width // 4, LANES):
         transpose(at(as_words(rows), k), width // 4, live, at(words, k * LANES), LANES)
     for k in range(0, width // 4 * LANES, LANES):
@@ -238,13 +254,17 @@ def attend(
     width gets its own machine code, with constant strides.
     """
     stride, width, group = qkv.shape[1], len(units) * HEAD_UNIT, heads // kv_heads
+    as_bytes, centre = per_word(keys) == 4, stack_floats(MAX_HEAD)
     for sequence in range(len(spans)):
         start, length = spans[sequence, 0], spans[sequence, 1]
         for kv_head in range(first_kv_head, last_kv_head):
+            first_key = at(row(qkv, start), (heads + kv_head) * width)
+            if as_bytes:
+                _find_centre(first_key, stride, length, width, centre)
             for block in range(0, length, KEY_BLOCK):
-                k = at(row(qkv, start + block), (heads + kv_head) * width)
-                rows, own_steps = min(KEY_BLOCK, length - block), row(steps, block // KEY_BLOCK)
-                own_steps[width] = _pack_rows(k, stride, rows, width, row(keys, block))
+                k, rows = at(first_key, block * stride), min(KEY_BLOCK, length - block)
+                own_steps, codes = row(steps, block // KEY_BLOCK), row(keys, block)
+                own_steps[width] = _pack_rows(k, stride, rows, width, as_bytes, centre, codes)
                 for j in range(0, width, LANES):
                     v, panel = at(k, kv_heads * width), row(values, block)
                     store(own_steps, j, _pack_columns(v, stride, rows, panel, width, j))
