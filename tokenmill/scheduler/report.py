@@ -22,7 +22,7 @@ _DARKEST_NATS = 12
 
 def write_report(path: str, summary: dict[str, Any], driver: Driver, plan: Plan) -> None:
     worst = summary.get("worst_rows", [])
-    driver.restage(plan.manifest, {row["file"] for row in worst})
+    driver.planner.restage(plan.manifest, {row["file"] for row in worst})
     candidates, names = summary.get("candidates", []), model_names(summary)
     measure = "KL divergence of a token" if "protocol" in summary else "1 - cosine of a row"
     histograms = [

@@ -20,6 +20,7 @@ from tokenmill.scheduler import resume
 from tokenmill.scheduler.crew import Crew
 from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.plan import Plan
+from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.request import Request, make_request
 from tokenmill.scheduler.work import stopped_by
 from tokenmill.workers.part import output_schema
@@ -81,8 +82,8 @@ def _run(
     worker = Worker(job, store, request.models, request.threads)
 
     with Crew(worker, options, request.files, progress) as crew:
-        driver = Driver(crew, request.files, options, progress, kept_output)
-        plan = driver.plan(earlier, fingerprint)
+        planner = Planner(crew, request.files, options, progress)
+        plan, driver = planner.plan(earlier, fingerprint), Driver(planner, kept_output)
         schema = output_schema(worker.task, decode_schema(plan.manifest.kept))
         # The parts of a finished single file are gone, so only its summary can be given again.
         finished = (

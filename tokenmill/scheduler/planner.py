@@ -1,0 +1,143 @@
+"""Survey and stage a job's inputs, and freeze or extend its plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.io.corpus import Source, decode_schema, digest, encode_schema
+from tokenmill.io.inputs import InputFile
+from tokenmill.io.manifest import Manifest
+from tokenmill.options import Options
+from tokenmill.progress import Progress
+from tokenmill.scheduler import resume, work
+from tokenmill.scheduler.crew import Crew
+from tokenmill.scheduler.plan import Layout, Plan, extend_plan
+from tokenmill.scheduler.work import Call, retried
+from tokenmill.workers.tasks.compare import NEIGHBOUR_SAMPLE
+
+_SURVEYED_HERE_BYTES, _SURVEY_BYTES_A_SECOND = 64 << 20, 10e6
+
+
+class Planner:
+    def __init__(
+        self, crew: Crew, files: Sequence[InputFile], options: Options, progress: Progress
+    ) -> None:
+        self.crew, self.options, self.progress = crew, options, progress
+        self.job, self.store = crew.local.job, crew.local.store
+        self.files = {file.name: file for file in files}
+
+    def plan(self, earlier: Manifest | None, fingerprint: dict[str, Any]) -> Plan:
+        """A new plan, or the earlier one with shards for any added inputs."""
+        manifest = earlier or Manifest(fingerprint, [asdict(model) for model in self.job.models])
+        self._check_unchanged(manifest.inputs)
+        known = {source.name for source in manifest.inputs}
+        added = [file for name, file in self.files.items() if name not in known]
+        rows_before = sum(source.rows for source in manifest.inputs)
+        if rows_before == self.options.limit:
+            added = []
+        if (
+            earlier
+            and added
+            and (self.job.joined or (self.store.single_file and self.store.succeeded()))
+        ):
+            kind = "joins its corpus" if self.job.joined else "is one finished file"
+            raise resume.mismatch(f"it {kind}, so {added[0].name} cannot be added")
+        new = self._survey(added, rows_before)
+        manifest.inputs += new
+        if self.job.joined and not earlier:
+            new = [self._join(manifest.inputs)]
+            manifest.windows = new[0]
+        kept = resume.kept_schema(self.job, manifest.sources, self.options.keep)
+        if earlier and manifest.rows:
+            resume.check_kept(decode_schema(manifest.kept), kept)
+        else:
+            manifest.kept, manifest.shard_ends = encode_schema(kept), []
+        if new or not manifest.shard_ends:
+            first = not manifest.shard_ends
+            extend_plan(manifest, self.job, new, self.options.shard_rows)
+            if first:
+                manifest.sample_every = max(1, math.ceil(manifest.rows / NEIGHBOUR_SAMPLE))
+        return Plan(manifest, self.job, self.files)
+
+    def _on_files(self, method: str, files: Sequence[InputFile]) -> list[Any]:
+        def named(file: InputFile) -> work.Work[tuple[str, Any]]:
+            return file.name, (
+                yield from retried(Call(method, (file,), file.size / _SURVEY_BYTES_A_SECOND))
+            )
+
+        large = sum(file.size for file in files if file.location) > _SURVEYED_HERE_BYTES
+        self.progress.begin("Reading inputs", len(files), "files")
+        found = {}
+        for name, result in self.crew.run(
+            map(named, files), len(files), large and self.options.workers != 0
+        ):
+            found[name] = result
+            self.progress.advance(1)
+        return [found[file.name] for file in files]
+
+    def _check_unchanged(self, sources: Sequence[Source]) -> None:
+        """A file with a new date may be a fresh copy of the same bytes."""
+        touched = []
+        for source in sources:
+            if (file := self.files.get(source.name)) is None:
+                raise resume.mismatch(f"its input {source.name} is missing now")
+            if file.location and file.size != source.size:
+                raise resume.mismatch(f"its input {source.name} has been edited")
+            if not file.location or file.modified != source.modified:
+                touched.append(source)
+        for source, found in zip(
+            touched, self._on_files("hash", [self.files[s.name] for s in touched]), strict=True
+        ):
+            if found != source.sha256:
+                raise resume.mismatch(f"its input {source.name} has been edited")
+            source.modified = self.files[source.name].modified
+
+    def _survey(self, files: Sequence[InputFile], rows_before: int) -> list[Source]:
+        if self.options.limit is None:
+            return self._on_files("survey", files)
+        sources, left = [], self.options.limit - rows_before
+        for file in files:
+            if left > 0:
+                sources.append(self.crew.run_here(retried(Call("survey", (file, left), 0))))
+                left -= sources[-1].rows
+        return sources
+
+    def _join(self, inputs: Sequence[Source]) -> Source:
+        self.progress.begin("Tokenizing the corpus")
+        if not inputs or not (layout := Layout(inputs, self.files)).rows:
+            raise RequestError("The input has no rows to join.")
+        identity = digest(
+            [
+                self.job.fingerprint(self.options) | {"precision": None},
+                [source.sha256 for source in inputs],
+            ]
+        )
+        slices = [part for _, part, _ in layout.cover(0, layout.rows)]
+        size = sum(source.size for source in inputs)
+        call = Call(
+            "join",
+            (Source(inputs[0].name, 0, 0, identity, "staged", identity), slices),
+            10 * size / _SURVEY_BYTES_A_SECOND,
+        )
+        (windows,) = self.crew.run(iter([retried(call)]), 1, self.crew.workers > 0)
+        return windows
+
+    def restage(self, manifest: Manifest, needed: set[str]) -> None:
+        """Stage again the named sources whose pieces have been cleared away."""
+        readable = self.crew.local.corpus.is_readable
+        if manifest.windows and readable(manifest.windows):
+            return
+        lost = [
+            s for s in manifest.inputs if (s.name in needed or manifest.windows) and not readable(s)
+        ]
+        if lost:
+            self._survey(
+                list(self.files.values())
+                if self.options.limit
+                else [self.files[s.name] for s in lost],
+                0,
+            )
+        if manifest.windows:
+            self._join(manifest.inputs)
