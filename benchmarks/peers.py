@@ -9,6 +9,8 @@ import argparse
 import html
 import json
 import time
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -93,41 +95,45 @@ def kernel_rate(format: type) -> float:
 def measure(
     key: str, works: list[Workload], options: argparse.Namespace
 ) -> dict[str, dict[str, dict]]:
-    results: dict[str, dict[str, Result]] = {work.name: {} for work in works}
-    references = {}
+    runs: dict[str, dict[str, list[Result]]] = {work.name: defaultdict(list) for work in works}
+    references, eight_bits = {}, "auto" if key == "minilm" else "fast"
     for work in works:
         work.folder.mkdir(parents=True, exist_ok=True)
         references[work.name] = run_tokenmill(work, "exact", 0, 2).answer
         work.seconds = work.tokens / run_tokenmill(work, "high", 0, 2).tokens_per_second
-        own = results[work.name]
-        for precision in ("auto" if key == "minilm" else "fast", "high"):
-            runs = [
-                run_tokenmill(work, precision, *layout, STEADY_SECONDS)
-                for layout in ((0, 2), (2, 1))
-            ]
-            own[f"tokenmill {runs[0].precision}"] = best(runs)
-        if key == "minilm" and work is works[0]:  # longer, as the two start a moment apart
-            own["tokenmill, two workers"] = run_tokenmill(work, "auto", 2, 1, 5 * STEADY_SECONDS)
-            own["tokenmill, one worker"] = run_tokenmill(work, "auto", 1, 1, 2 * STEADY_SECONDS)
         if key == "minilm":
             run_tokenmill(work, "high", 0, 2, avx2=True)  # compiles
-            own["tokenmill high, AVX2"] = run_tokenmill(
-                work, "high", 2, 1, STEADY_SECONDS / 2, avx2=True
-            )
+            narrower = run_tokenmill(work, "high", 2, 1, STEADY_SECONDS / 2, avx2=True)
+            runs[work.name]["tokenmill high, AVX2"].append(narrower)
         if key != "bert":
-            own["llama.cpp"] = run_llama_cpp(options.llama_cpp, work)
-    for peer in PEERS[key]:
-        for work, result in zip(works, run_peer(options.peers_python, peer, works), strict=True):
-            results[work.name][peer] = result
+            runs[work.name]["llama.cpp"].append(run_llama_cpp(options.llama_cpp, work))
+    # A shared machine's speed drifts, so the close contenders take turns, and the median counts.
+    for turn in range(options.rounds):
+        for work, precision in product(works, ("high", eight_bits)):
+            here = run_tokenmill(work, precision, 0, 2, STEADY_SECONDS)
+            # Longer, as the workers start a moment apart.
+            on_ray = run_tokenmill(work, precision, 2, 1, 3 * STEADY_SECONDS)
+            runs[work.name][f"tokenmill {here.precision}"].append(best([here, on_ray]))
+            if work is works[0] and precision == "auto":
+                alone = run_tokenmill(work, precision, 1, 1, STEADY_SECONDS)
+                runs[work.name]["tokenmill, two workers"].append(on_ray)
+                runs[work.name]["tokenmill, one worker"].append(alone)
+        for peer in reversed(PEERS[key]):
+            if turn == 0 or peer.startswith("OpenVINO"):
+                for work, run in zip(
+                    works, run_peer(options.peers_python, peer, works), strict=True
+                ):
+                    runs[work.name][peer].append(run)
 
     model = open_model(works[0].model).transformer
     products = model.products_per_token + (model.output.size / 2 if model.output else 0)
     limits = {
         "high": 2 * kernel_rate(np.int16) / products,
-        "fast": 2 * kernel_rate(np.uint8) / products,
+        "fast": 2 * max(kernel_rate(np.uint8), kernel_rate(np.int8)) / products,
     }
 
-    def row(name: str, result: Result, right: np.ndarray | float) -> dict:
+    def row(name: str, rounds: list[Result], right: np.ndarray | float) -> dict:
+        result = sorted(rounds, key=lambda run: run.tokens_per_second)[len(rounds) // 2]
         error = None
         if result.answer is not None:
             error = (
@@ -142,6 +148,7 @@ def measure(
         )
         return {
             "rate": result.tokens_per_second,
+            "rounds": [run.tokens_per_second for run in rounds],
             "layout": result.layout,
             "MB": result.megabytes,
             "error": error,
@@ -150,7 +157,7 @@ def measure(
 
     return {
         work: {name: row(name, r, references[work]) for name, r in found.items()}
-        for work, found in results.items()
+        for work, found in runs.items()
     }
 
 
@@ -200,9 +207,9 @@ def table(work: str, rows: dict[str, dict]) -> list[str]:
     fastest = max(row["rate"] for name, row in rows.items() if not name.startswith("tokenmill"))
     scores = "transformers bf16" in rows
     lines = [
-        f"| {work} | Tokens/s | Ratio | {'Error' if scores else 'Worst cosine'} | Peak MB | Of "
-        "limit | Layout |",
-        "|---|--:|--:|--:|--:|--:|---|",
+        f"| {work} | Tokens/s | Spread | Ratio | {'Error' if scores else 'Worst cosine'} | Peak MB "
+        "| Of limit | Layout |",
+        "|---|--:|--:|--:|--:|--:|--:|---|",
     ]
     for name, row in sorted(rows.items(), key=lambda item: -item[1]["rate"]):
         error = (
@@ -213,10 +220,11 @@ def table(work: str, rows: dict[str, dict]) -> list[str]:
             else f"{1 - row['error']:.6f}"
         )
         share = f"{row['share']:.0%}" if row["share"] else ""
+        spread = f"{np.ptp(row['rounds']) / row['rate']:.0%}" if len(row["rounds"]) > 1 else ""
         if "worker" not in name:
             lines.append(
-                f"| {name} | {row['rate']:,.0f} | {row['rate'] / fastest:.2f} | {error} | "
-                f"{row['MB']:,.0f} | {share} | {row['layout']} |"
+                f"| {name} | {row['rate']:,.0f} | {spread} | {row['rate'] / fastest:.2f} | "
+                f"{error} | {row['MB']:,.0f} | {share} | {row['layout']} |"
             )
     return [*lines, ""]
 
@@ -253,6 +261,7 @@ def main() -> None:
     parser.add_argument("--peers-python", type=Path, required=True)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
     parser.add_argument("--only", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     stored = options.work / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}

@@ -200,6 +200,7 @@ def test_split_files_give_the_same_bits(tmp_path):
 @pytest.mark.parametrize("precision", ["exact", "high", "fast"])
 @pytest.mark.parametrize("name", ["llama", "gpt-oss"])
 def test_weights_left_in_the_file_give_the_same_bits(monkeypatch, name, precision):
+    monkeypatch.setattr("tokenmill.core.loading._MOST_COMPENSATED", 0)  # as for a large model
     packed = tokenmill.load(TINY / name, precision=precision).perplexity(INPUTS["texts"])
     monkeypatch.setenv("TOKENMILL_PACKED_GIB", "0")
     np.testing.assert_array_equal(

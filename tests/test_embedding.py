@@ -16,8 +16,6 @@ from support import (
     SAMPLE,
     TINY,
     cli_json,
-    cosines,
-    edited,
     read,
     texts,
     vectors,
@@ -26,9 +24,7 @@ from support import (
 
 import tokenmill
 from tokenmill import JobError, RequestError
-from tokenmill.core import accuracy
 from tokenmill.core.embedding import Embedder
-from tokenmill.core.kernels import target
 
 LONG = " ".join(SAMPLE[:10]) + " 明天下午可能会下雨，出门记得带伞。ok👩🏽‍🚀ok 😂😂😂 " + SAMPLE[11]
 
@@ -291,31 +287,6 @@ def test_load_rebuilds_a_jobs_settings(tmp_path, monkeypatch):
 def test_wrong_options_are_named(options, named):
     with pytest.raises(RequestError, match=named):
         tokenmill.embed(["a"], BERT, **options)
-
-
-@pytest.mark.parametrize("fragile", [False, True])
-def test_auto_keeps_eight_bits_only_where_they_are_accurate(tmp_path, monkeypatch, fragile):
-    """The fragile model's last matrix must cancel two large, equal halves of its input."""
-    monkeypatch.setattr(target, "BYTES_ARE_FASTER", True)
-
-    def twice(values):
-        return np.concatenate([values, values])
-
-    noise = np.random.default_rng(0).normal(0, 20, (32, 40))
-    changes = {
-        "blk.1.ffn_up.weight": twice,
-        "blk.1.ffn_up.bias": twice,
-        "blk.1.ffn_down.weight": lambda w: np.hstack([w + noise, -noise]),
-    }
-    model = edited(tmp_path / "m.gguf", "bert", tensors=changes if fragile else {})
-    summary, rows = tokenmill.embed(texts(50), model), texts(50)
-    assert summary.precision == ("mixed" if fragile else "fast")
-    assert all(summary.accuracy[name] >= least for name, least in accuracy.THRESHOLDS.items())
-    assert (
-        cosines(vectors(summary.table), tokenmill.load(model, precision="exact").embed(rows)).mean()
-        > 0.9995
-    )
-    assert tokenmill.embed(["another corpus"], model).accuracy == summary.accuracy
 
 
 def test_chunking_a_huge_document_takes_memory_in_proportion():

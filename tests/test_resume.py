@@ -9,7 +9,19 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
-from support import BERT, FIXTURES, LLAMA, TINY, cli, cli_json, read, texts, vectors, write_lines
+from support import (
+    BERT,
+    FIXTURES,
+    LLAMA,
+    TINY,
+    cli,
+    cli_json,
+    cosines,
+    read,
+    texts,
+    vectors,
+    write_lines,
+)
 
 import tokenmill
 from tokenmill import JobError, RequestError
@@ -75,6 +87,22 @@ def test_new_arithmetic_is_not_mixed_with_old(corpus, out, monkeypatch):
     monkeypatch.setattr("tokenmill.job.ARITHMETIC_VERSION", recorded["arithmetic_version"] + 1)
     with pytest.raises(RequestError, match="arithmetic"):
         tokenmill.embed(corpus, BERT, out)
+
+
+def test_queries_can_be_embedded_for_an_output_of_older_arithmetic(corpus, out):
+    tokenmill.embed(corpus, BERT, out, prompt="search: ")
+    manifest = json.loads((out / "_manifest.json").read_text())
+    manifest["fingerprint"]["arithmetic_version"] = 1
+    del manifest["models"][0]["arithmetic"]["narrowed"]
+    (out / "_manifest.json").write_text(json.dumps(manifest))
+    table = read(out)
+    found = tokenmill.load(out).embed(table["text"].to_pylist())
+    assert cosines(found, vectors(table)).min() > 0.998
+
+    manifest["fingerprint"]["arithmetic_version"] = 99
+    (out / "_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(RequestError, match="upgrade"):
+        tokenmill.load(out)
 
 
 def test_a_resume_keeps_the_precision_that_auto_chose(corpus, out, monkeypatch):

@@ -53,7 +53,7 @@ def load_weights(model: ModelFile, arithmetic: Arithmetic) -> Packed:
 
 
 def can_narrow(model: ModelFile) -> bool:
-    return target.SPARE_ADDERS and _is_compensated(model)
+    return target.NARROW_IS_FASTER and _is_compensated(model)
 
 
 def _is_compensated(model: ModelFile) -> bool:

@@ -27,6 +27,7 @@ NATIVE_LANES = 16 if AVX512 else 8 if AVX2 else 4
 
 # Zen 5 has two vector pipes that add but cannot multiply. See `tile.py`.
 SPARE_ADDERS = AVX512 and VNNI and CPU == "znver5"
+NARROW_IS_FASTER = SPARE_ADDERS
 
 NAME = ("avx512" if AVX512 else "avx2" if AVX2 else "generic") + ("-vnni" if VNNI else "")
 
