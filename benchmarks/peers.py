@@ -74,7 +74,7 @@ def kernel_rate(format: type) -> float:
     )
     arguments = (
         codes,
-        get("r", 2, rows),
+        get("r", 2, rows + 8),
         panels,
         get("t", outputs // 64, 192).reshape(-1, 3, 64),
         0,

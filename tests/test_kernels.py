@@ -115,12 +115,12 @@ def test_byte_products_are_exact_on_whole_codes(format):
 
     codes, row_terms = (
         get("codes", 13 + linear.SPARE_ROWS, 320, format),
-        np.ones((2, 13), np.float32),
+        np.ones((2, 13 + linear.SPARE_ROWS), np.float32),
     )
     rounding.store_rows(x.astype(np.float32), codes)
     pairs = codes[:13].reshape(13, -1, 4, 4)  # [row, period, word, byte]
     products = pairs[:, :, 0].view(np.uint8).astype(int) * pairs[:, :, 1]
-    row_terms.view(np.int32)[rounding.OFFSET] = 4 * products.sum(axis=(1, 2))
+    row_terms.view(np.int32)[rounding.OFFSET, :13] = -products.sum(axis=(1, 2))
     out = get("out", 13, 64)
     linear.multiply(codes, row_terms, panels, terms[None], 0, 0, 0.0, 0, linear.STORE, out)
     np.testing.assert_array_equal(out, x @ w.T)

@@ -71,8 +71,9 @@ class CpuOps:
         return x, out
 
     def round(self, x: np.ndarray, packed: PackedMatrix) -> Rounded:
-        codes = self.scratch.get("codes", len(x) + linear.SPARE_ROWS, packed.inputs, packed.format)
-        terms = self.scratch.get("terms", 2, 1 << len(x).bit_length())
+        rows = len(x) + linear.SPARE_ROWS
+        codes = self.scratch.get("codes", rows, packed.inputs, packed.format)
+        terms = self.scratch.get("terms", 2, 1 << rows.bit_length())
         rounding.round_rows(x, packed.input_channels, codes, terms)
         return codes, terms
 

@@ -29,7 +29,7 @@ class _Head:
     ) -> None:
         codes, terms = (
             self.codes[first_row:],
-            self.terms[:, first_row : first_row + len(out)].copy(),
+            self.terms[:, first_row : first_row + len(out) + linear.SPARE_ROWS].copy(),
         )
         self.packed.multiply(codes, terms, blocks, scratch, sink, out, softcap=self.model.softcap)
 

@@ -19,6 +19,7 @@ from tokenmill.core.kernels.memory import (
     Pointer,
     as_words,
     at,
+    by_format,
     load,
     per_word,
     row,
@@ -49,11 +50,13 @@ from tokenmill.core.kernels.vector import (
 )
 from tokenmill.core.shapes import BLOCK, HEAD_UNIT, MAX_HEAD
 
+# Keys in a block. With more, the values' codes would be coarser, which matters little beside bytes.
 KEY_BLOCK = 128
+_key_block = by_format(float32=KEY_BLOCK, int16=KEY_BLOCK, uint8=2 * KEY_BLOCK)
 _LARGEST_CODE = np.float32(16383)
 _LARGEST_VALUE = 16300  # its sum with a probability, which may be slightly over 1, fits an int16
 _LARGEST_L1 = 130000.0  # (130000 + MAX_HEAD / 2) * 16383 * 1.001 < 2**31
-_HEAD_TILE, _KEY_TILE = MAX_HEAD * LANES, (KEY_BLOCK + 4) * LANES
+_HEAD_TILE, _KEY_TILE = MAX_HEAD * LANES, (2 * KEY_BLOCK + 4) * LANES
 _SHARES, _CENTRE_KEYS = 2 * LANES, 8
 _SCORE_ROWS, _MIX_ROWS, _MIX_WIDTH = SCORE_TILE.rows, MIX_TILE.rows, MIX_TILE.vectors * LANES
 _MIX_SUMS = _MIX_ROWS * _MIX_WIDTH
@@ -187,7 +190,7 @@ def _attend_sixteen(
     width: int, out: Pointer, out_stride: int,
 ) -> None:  # fmt: skip
     """One head's result for the queries from position `query`. `bias` points to distance 0."""
-    live, lanes = min(LANES, length - query), lane_numbers(LANES)
+    live, lanes, size = min(LANES, length - query), lane_numbers(LANES), _key_block(keys)
     queries, weights = stack_codes(_HEAD_TILE, keys), stack_codes(_KEY_TILE, values)
     products, scores = stack_sums(_KEY_TILE, keys), stack_floats(_KEY_TILE)
     mixed, shares, words = stack_floats(_HEAD_TILE), stack_floats(_SHARES), width // per_word(keys)
@@ -196,13 +199,13 @@ def _attend_sixteen(
 
     top, mass = splat(sink, LANES), splat(1.0, LANES)
     first_key, key_end = max(0, query - behind), min(length, query + live + ahead)
-    first_block = first_key & -KEY_BLOCK
-    for block in range(first_block, key_end, KEY_BLOCK):
-        begin, end = max(0, first_key - block) & -LANES, min(KEY_BLOCK, key_end - block)
+    first_block = first_key & -size
+    for block in range(first_block, key_end, size):
+        begin, end = max(0, first_key - block) & -LANES, min(size, key_end - block)
         for key in range(begin, end, _SCORE_ROWS):
             tile = at(products, key * LANES)
             score_tile(tile, LANES, row(keys, block + key), words, 1, queries, LANES, words)
-        block_steps, offset = row(steps, block // KEY_BLOCK), query - block
+        block_steps, offset = row(steps, block // size), query - block
         factor = to_bits * block_steps[width]
         if biased or offset + live - 1 - begin > behind or end - 1 - offset > ahead:
             for key in range(begin, end):
@@ -224,7 +227,7 @@ def _attend_sixteen(
             old_share, new_share = exp2(top - new_top, False), exp2(block_top - new_top, False)
             block_top = new_top
         top, mass = block_top, fma(mass, old_share, fma(factor, 0.0, block_mass * new_share))
-        last = block + KEY_BLOCK >= key_end
+        last = block + size >= key_end
         if last:
             old_share, new_share = old_share / mass, new_share / mass
         store(shares, 0, new_share * (1 / _LARGEST_CODE))
@@ -254,16 +257,16 @@ def attend(
     width gets its own machine code, with constant strides.
     """
     stride, width, group = qkv.shape[1], len(units) * HEAD_UNIT, heads // kv_heads
-    as_bytes, centre = per_word(keys) == 4, stack_floats(MAX_HEAD)
+    as_bytes, size, centre = per_word(keys) == 4, _key_block(keys), stack_floats(MAX_HEAD)
     for sequence in range(len(spans)):
         start, length = spans[sequence, 0], spans[sequence, 1]
         for kv_head in range(first_kv_head, last_kv_head):
             first_key = at(row(qkv, start), (heads + kv_head) * width)
             if as_bytes:
                 _find_centre(first_key, stride, length, width, centre)
-            for block in range(0, length, KEY_BLOCK):
-                k, rows = at(first_key, block * stride), min(KEY_BLOCK, length - block)
-                own_steps, codes = row(steps, block // KEY_BLOCK), row(keys, block)
+            for block in range(0, length, size):
+                k, rows = at(first_key, block * stride), min(size, length - block)
+                own_steps, codes = row(steps, block // size), row(keys, block)
                 own_steps[width] = _pack_rows(k, stride, rows, width, as_bytes, centre, codes)
                 for j in range(0, width, LANES):
                     v, panel = at(k, kv_heads * width), row(values, block)

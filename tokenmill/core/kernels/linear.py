@@ -17,10 +17,9 @@ from tokenmill.core.kernels.memory import (
 )
 from tokenmill.core.kernels.rounding import BIAS, OFFSET, STEP
 from tokenmill.core.kernels.target import LANES, LINEAR_TILES
-from tokenmill.core.kernels.tile import half_tile, linear_tile, panel_width, tile_rows, uses_pairs
+from tokenmill.core.kernels.tile import half_tile, linear_tile, panel_width, tile_rows
 from tokenmill.core.kernels.vector import (
     Floats,
-    bits,
     fma,
     halves,
     lane_numbers,
@@ -33,7 +32,7 @@ from tokenmill.core.shapes import BLOCK
 # What becomes of the activated product.
 STORE, ADD, GATE, LOGITS, LOG_SUM_EXP = range(5)
 
-# Codes must have room for this many rows past the last, whose sums are ignored.
+# Codes and row terms must have room for this many rows past the last, whose sums are ignored.
 SPARE_ROWS = max(tile.rows for tile in LINEAR_TILES.values())
 _TILE_SUMS = SPARE_ROWS * BLOCK
 _MOST_ROWS = 768  # for one pass over the weights; smaller blocks cost more than they save
@@ -93,34 +92,23 @@ def multiply(
     lines_ahead = min(-(-steps * BLOCK // (LANES * tiles)), _MOST_PREFETCHES) if tiles > 2 else 0
     for top in range(0, rows, tiles * height):
         for column in range(0, columns, BLOCK):
-            block = row(panels, column // BLOCK)
-            upcoming = at(block, BLOCK * steps)
+            block, terms = row(panels, column // BLOCK), row(column_terms, column // BLOCK)
+            upcoming, offsets = at(block, BLOCK * steps), as_words(at(terms, OFFSET * BLOCK))
             for i in range(top, min(top + tiles * height, rows), height):
                 for _ in range(lines_ahead):  # each tile asks for some of the next block
                     prefetch(upcoming, 2)
                     upcoming = at(upcoming, LANES)
                 for j in range(0, BLOCK, across):
-                    x, panel = row(codes, i), at(block, j * steps)
+                    x, panel, starts = row(codes, i), at(block, j * steps), at(row_offsets, i)
                     if rows - i > height // 2:
-                        linear_tile(at(sums, j), BLOCK, x, steps, 1, panel, across, steps)
+                        linear_tile(at(sums, j), x, panel, steps, at(offsets, j), starts)
                     else:
-                        half_tile(at(sums, j), BLOCK, x, steps, 1, panel, across, steps)
+                        half_tile(at(sums, j), x, panel, steps, at(offsets, j), starts)
 
-                terms = row(column_terms, column // BLOCK)
-                column_steps, bias = (
-                    load(terms, STEP * BLOCK, BLOCK),
-                    load(terms, BIAS * BLOCK, BLOCK),
-                )
-                offsets = bits(load(terms, OFFSET * BLOCK, BLOCK))
-                place = first_column + column
+                column_steps = load(terms, STEP * BLOCK, BLOCK)
+                bias, place = load(terms, BIAS * BLOCK, BLOCK), first_column + column
                 for r in range(min(height, rows - i)):
-                    exact = load(sums, r * BLOCK, BLOCK)
-                    if uses_pairs(codes):
-                        y = to_floats(bits(exact) - offsets - row_offsets[i + r])
-                    elif rough:
-                        y = to_floats(bits(exact) - offsets)
-                    else:
-                        y = to_floats(exact)
+                    y = to_floats(load(sums, r * BLOCK, BLOCK))
                     y = fma(y, column_steps * row_steps[i + r], bias)
                     result = row(out, i + r)
                     if sink == GATE:

@@ -29,9 +29,9 @@ from tokenmill.core.kernels.memory import (
 from tokenmill.core.kernels.target import GROUP_FLOATS, LANES
 from tokenmill.core.kernels.tile import (
     add_narrow_pairs,
-    narrow_pair_products,
+    narrow_offset,
     panel_width,
-    short_pair_products,
+    short_offset,
     sign_bytes,
     uses_pairs,
 )
@@ -54,7 +54,8 @@ SMALLEST_STEP = np.float32(1e-30)
 _PER_SHORT = np.float32(1 / 16383)
 _PER_BYTE = np.float32(1 / 126.9)  # half of that rounds to 63
 
-# Rows of `terms`, which has a column for each row of codes. An offset is an int32.
+# Rows of `terms`, which has a column for each row of codes. An offset is the int32 at which
+# that row's sums start.
 STEP, OFFSET, BIAS = range(3)
 # Rows of `channels`, which has a column for each input channel.
 GAIN, SHIFT = range(2)
@@ -109,10 +110,10 @@ def round_rows(x: Array, channels: Array, codes: Array, terms: Array) -> None:
                 for line in range(j, j + BLOCK, LANES):
                     prefetch(at(row(x, i + group), line), 1)
             if is_narrow(codes):
-                offsets[i] = narrow_pair_products(pairs)
+                offsets[i] = narrow_offset(pairs)
     if uses_pairs(codes) and not is_narrow(codes):
         for i in range(rows):
-            offsets[i] = short_pair_products(row(codes, i), width // 2)
+            offsets[i] = short_offset(row(codes, i), width // 2)
 
 
 @kernel

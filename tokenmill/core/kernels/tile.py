@@ -50,9 +50,12 @@ from tokenmill.core.kernels.vector import (
     total,
     where,
 )
+from tokenmill.core.shapes import BLOCK
 
 _TRIPLES = 3 * LANES  # in a linear layer, int16 pairs cover whole groups of this many words
 _FEWEST_WORTH_PAIRING = 12  # words, where a tile has to find its own pair products
+
+_PAIRED = {"float32": 0, "int16": int(target.SPARE_ADDERS), "uint8": 0, "int8": 1}
 
 Slots = list[list[ir.Value]]  # a sum's place, for each row and each vector of columns
 
@@ -66,7 +69,7 @@ class _Writer:
         self.x, self.w = b.bitcast(x, I32.as_pointer()), b.bitcast(w, I32.as_pointer())
         self.kind = ir.VectorType(F32 if size == 4 else I32, NATIVE_LANES)
         self.columns = range(0, tile.vectors * LANES, NATIVE_LANES)
-        self.sums = self.zeros(tile.rows)
+        self.sums, self.coarse = self.zeros(tile.rows), self.zeros(tile.rows)
 
     def zeros(self, rows: int) -> Slots:
         return [
@@ -113,18 +116,28 @@ class _Writer:
             for c, slot in enumerate(row_sums):
                 self.b.store(change(self.b.load(slot), r, c), slot)
 
+    def begin_at(self, column_offsets: ir.Value, row_offsets: ir.Value, format: str) -> None:
+        """Start the sums at what takes out the zero point and the pair products."""
+        b, zero = self.b, I64(0)
+        if format == "uint8" or _PAIRED[format]:
+            starts = [self.vector(column_offsets, zero, zero, c) for c in self.columns]
+            self.adjust(lambda _, r, c: starts[c])
+        for r in range(self.tile.rows if _PAIRED[format] else 0):
+            start = broadcast(b, b.load(b.gep(row_offsets, [I64(r)])), NATIVE_LANES)
+            for slot in (self.coarse if format == "int8" else self.sums)[r]:
+                b.store(b.add(b.load(slot), start), slot)
+
     def plain(self, start: ir.Value) -> None:
         with cgutils.for_range_slice(self.b, start, self.steps, I64(1)) as (k, _):
             self.step(k)
 
     def narrow(self) -> None:
-        b, coarse, four = self.b, self.zeros(self.tile.rows), WORDS([4] * NATIVE_LANES)
+        b, coarse, four = self.b, self.coarse, WORDS([4] * NATIVE_LANES)
         with cgutils.for_range_slice(b, I64(0), self.steps, I64(4)) as (k, _):
             self.paired_steps(k, 4, coarse)
         self.adjust(lambda value, r, c: b.add(value, b.mul(b.load(coarse[r][c]), four)))
 
     def triples(self) -> None:
-        """Leaves the pair products in the sums."""
         b = self.b
         paired = b.sub(self.steps, b.urem(self.steps, I64(_TRIPLES)))
         with cgutils.for_range_slice(b, I64(0), paired, I64(3)) as (k, _):
@@ -160,9 +173,34 @@ class _Writer:
                 b.store(b.load(slot), address(b, out, offset, self.kind), align=4)
 
 
-def _tile_product(
-    tile_for: Callable[[str], Tile], pair_shorts: Callable[[_Writer], None] | None = None
-) -> Any:
+def _linear_product(divisor: int) -> Any:
+    @intrinsic
+    def product(
+        _: Any, out: Any, x: Any, panel: Any, steps: Any, column_offsets: Any, row_offsets: Any
+    ) -> Any:
+        """out [row, 64] = x [row, steps] . panel [steps, column], in words, with the offsets."""
+        format = x.dtype.name
+        tile = Tile(LINEAR_TILES[format].rows // divisor, LINEAR_TILES[format].vectors)
+
+        def body(b: ir.IRBuilder, *values: ir.Value) -> None:
+            place, rows, columns, count, *offsets = values
+            across = I64(tile.vectors * LANES)
+            writer = _Writer(b, tile, code_bytes(x), rows, count, I64(1), columns, across, count)
+            writer.begin_at(offsets[0], offsets[1], format)
+            if format == "int8":
+                writer.narrow()
+            elif _PAIRED[format]:
+                writer.triples()
+            else:
+                writer.plain(I64(0))
+            writer.store(place, I64(BLOCK))
+
+        return emit(types.none, (out, x, panel, types.int64, column_offsets, row_offsets), body)
+
+    return product
+
+
+def _strided_product(tile: Tile, pair_shorts: bool) -> Any:
     @intrinsic
     def product(
         _: Any, out: Any, out_width: Any, x: Any, x_row: Any, x_step: Any, w: Any, w_step: Any,
@@ -174,11 +212,9 @@ def _tile_product(
         """
 
         def body(b: ir.IRBuilder, place: ir.Value, width: ir.Value, *operands: ir.Value) -> None:
-            writer = _Writer(b, tile_for(x.dtype.name), code_bytes(x), *operands)
-            if x.dtype == types.int8:
-                writer.narrow()
-            elif x.dtype == types.int16 and pair_shorts and target.SPARE_ADDERS:
-                pair_shorts(writer)
+            writer = _Writer(b, tile, code_bytes(x), *operands)
+            if pair_shorts and x.dtype == types.int16:
+                writer.corrected_triples()
             else:
                 writer.plain(I64(0))
             writer.store(place, width)
@@ -189,46 +225,43 @@ def _tile_product(
     return product
 
 
-linear_tile = _tile_product(LINEAR_TILES.__getitem__, _Writer.triples)
-half_tile = _tile_product(
-    lambda name: LINEAR_TILES[name]._replace(rows=LINEAR_TILES[name].rows // 2), _Writer.triples
-)
-score_tile = _tile_product(lambda _: target.SCORE_TILE)
-mix_tile = _tile_product(lambda _: target.MIX_TILE, _Writer.corrected_triples)
+linear_tile, half_tile = _linear_product(1), _linear_product(2)
+score_tile = _strided_product(target.SCORE_TILE, pair_shorts=False)
+mix_tile = _strided_product(target.MIX_TILE, pair_shorts=target.SPARE_ADDERS)
 
 tile_rows = by_format(**{name: tile.rows for name, tile in LINEAR_TILES.items()})
 panel_width = by_format(**{name: tile.vectors * LANES for name, tile in LINEAR_TILES.items()})
-uses_pairs = by_format(float32=0, int16=int(target.SPARE_ADDERS), uint8=0, int8=1)
+uses_pairs = by_format(**_PAIRED)
 
 
 @inline
-def short_pair_products(codes: Pointer, steps: int) -> int:
-    """What Winograd's steps add to every sum of this row of int16. Reads one word past it."""
+def short_offset(codes: Pointer, steps: int) -> int:
+    """Minus the pair products of a row of int16. Reads one word past it."""
     words, lanes = as_words(codes), lane_numbers(LANES)
     sums = lanes * 0
     for group in range(0, steps - steps % _TRIPLES, _TRIPLES):
         for start in range(0, _TRIPLES, LANES):
             firsts = where((lanes + start) % 3 < 1, load(words, group + start, LANES), 0)
             sums = dot_step(sums, firsts, load(words, group + start + 1, LANES), codes)
-    return total(sums)
+    return -total(sums)
 
 
 @inline
 def add_narrow_pairs(sums: Ints, codes: Pointer) -> Ints:
-    """Take in a block of narrow codes, for `narrow_pair_products`."""
+    """Take in a block of narrow codes, for `narrow_offset`."""
     words = load(as_words(codes), 0, LANES)
     return dot_step(sums, words, neighbours(words), codes)
 
 
 @inline
-def narrow_pair_products(sums: Ints) -> int:
-    """What Winograd's steps add to every sum of a row of narrow codes."""
-    return 4 * total(where(lane_numbers(LANES) % 4 < 1, sums, 0))
+def narrow_offset(sums: Ints) -> int:
+    """Minus the pair products of a row of narrow codes, in double steps."""
+    return -total(where(lane_numbers(LANES) % 4 < 1, sums, 0))
 
 
 @inline
 def sign_bytes(codes: Pointer, steps: int) -> int:
-    """Make a row of weights signed. Returns its sum with zeros, which is in all of its sums."""
+    """Make a row of weights signed. Returns minus its sum with a row of zeros."""
     words, lanes, zeros = as_words(codes), lane_numbers(LANES), zero_codes(codes)
     sums, paired = lanes * 0, lanes * 0
     for k in range(0, steps, LANES):
@@ -238,5 +271,5 @@ def sign_bytes(codes: Pointer, steps: int) -> int:
         if is_narrow(codes):
             paired = dot_step(paired, neighbours(signed) ^ zeros, signed, codes)
     if is_narrow(codes):
-        return narrow_pair_products(paired) + total(where(lanes % 4 < 1, 0, sums))
-    return total(sums)
+        return 4 * narrow_offset(paired) - total(where(lanes % 4 < 1, 0, sums))
+    return -total(sums)
