@@ -12,6 +12,7 @@ from tokenmill.core.models.transformer import Dense, Transformer
 # Rounding errors average out over a row's tokens. A row with no more than this many has the
 # largest errors, and so it does not use narrow codes.
 _SHORT_ROW = 8
+_ROWS_IN_CACHE = 64
 
 
 def pooled_positions(ids: np.ndarray, pooling: str, skipped: int = 0) -> Tokens:
@@ -48,8 +49,13 @@ def pool(
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:
-    lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
-    return np.asarray(vectors / np.maximum(lengths, 1e-12).astype(vectors.dtype))
+    result = np.empty_like(vectors)
+    for start in range(0, len(vectors), _ROWS_IN_CACHE):
+        some = vectors[start : start + _ROWS_IN_CACHE]
+        lengths = np.sqrt(np.square(some, dtype=np.float64).sum(axis=1, keepdims=True))
+        lengths = np.maximum(lengths, 1e-12).astype(vectors.dtype)
+        np.divide(some, lengths, out=result[start : start + _ROWS_IN_CACHE])
+    return result
 
 
 def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -13,7 +13,14 @@ import numpy as np
 
 from tokenmill.core.kernels.compiler import inline, kernel
 from tokenmill.core.kernels.dot import dot_step
-from tokenmill.core.kernels.elementary import LOG2_E, LOWEST, exp2
+from tokenmill.core.kernels.elementary import (
+    COARSE_EXP2,
+    FINE_EXP2,
+    LOG2_E,
+    LOWEST,
+    ROUGH_EXP2,
+    exp2,
+)
 from tokenmill.core.kernels.memory import (
     Array,
     Pointer,
@@ -140,8 +147,16 @@ def _pack_queries(
 
 
 @inline
+def _odds(x: Floats, keys: Array) -> Floats:
+    """2**x, a little more exactly than scores from such keys are known."""
+    if per_word(keys) == 4:
+        return exp2(x, COARSE_EXP2)
+    return exp2(x, ROUGH_EXP2) if per_word(keys) == 2 else exp2(x, FINE_EXP2)
+
+
+@inline
 def _weigh(
-    scores: Pointer, begin: int, end: int, factor: Floats, weights: Pointer
+    scores: Pointer, begin: int, end: int, factor: Floats, keys: Array, weights: Pointer
 ) -> tuple[Floats, Floats]:
     """Store 2**(score * factor - top) as codes [key, query]. Returns each query's top and sum."""
     for k in range(end, end + 3):  # the search for the top reads four keys at a time
@@ -153,10 +168,10 @@ def _weigh(
     left, right = halves(maximum(left, right))
     top = to_floats(maximum(left, right)) * factor
     below = 0.0 - top
-    rough, sums = per_word(weights) == 2, splat(0.0, LANES)
+    sums = splat(0.0, LANES)
     for k in range(begin, end, 2):
-        first = exp2(fma(to_floats(load(scores, k * LANES, LANES)), factor, below), rough)
-        second = exp2(fma(to_floats(load(scores, (k + 1) * LANES, LANES)), factor, below), rough)
+        first = _odds(fma(to_floats(load(scores, k * LANES, LANES)), factor, below), keys)
+        second = _odds(fma(to_floats(load(scores, (k + 1) * LANES, LANES)), factor, below), keys)
         if k + 1 == end:
             second = splat(0.0, LANES)
         sums += first + second
@@ -215,16 +230,19 @@ def _attend_sixteen(
                 distance = lanes + (offset - key)
                 seen = (distance < behind + 1) & (0 - distance < ahead + 1)
                 store(scores, key * LANES, where(seen, score, LOWEST))
-            block_top, block_mass = _weigh(scores, begin, end, splat(1.0, LANES), weights)
+            block_top, block_mass = _weigh(scores, begin, end, splat(1.0, LANES), keys, weights)
         else:
-            block_top, block_mass = _weigh(products, begin, end, factor, weights)
+            block_top, block_mass = _weigh(products, begin, end, factor, keys, weights)
         if per_word(keys) == 4:
             block_top -= zero * factor
 
         old_share, new_share = splat(0.0, LANES), splat(1.0, LANES)
         if block > first_block or sink > LOWEST:
             new_top = maximum(top, block_top)
-            old_share, new_share = exp2(top - new_top, False), exp2(block_top - new_top, False)
+            old_share, new_share = (
+                exp2(top - new_top, FINE_EXP2),
+                exp2(block_top - new_top, FINE_EXP2),
+            )
             block_top = new_top
         top, mass = block_top, fma(mass, old_share, fma(factor, 0.0, block_mass * new_share))
         last = block + size >= key_end

@@ -1,7 +1,7 @@
 """Compare two models' logits, a slice of the vocabulary at a time."""
 
 from tokenmill.core.kernels.compiler import inline, kernel
-from tokenmill.core.kernels.elementary import LOG2_E, exp2
+from tokenmill.core.kernels.elementary import FINE_EXP2, LOG2_E, exp2
 from tokenmill.core.kernels.memory import Array, Pointer, at, load, row, store
 from tokenmill.core.kernels.target import LANES
 from tokenmill.core.kernels.vector import Floats, fma, maximum, splat, where
@@ -22,7 +22,7 @@ def _raise_top(logits: Pointer, count: int, first_column: int, state: Pointer) -
         column, top = where(top < v, splat(first_column + j, LANES), column), maximum(v, top)
     store(state, TOP, top)
     store(state, TOP_COLUMN, column)
-    return exp2((before - top) * LOG2_E, False)
+    return exp2((before - top) * LOG2_E, FINE_EXP2)
 
 
 @kernel
@@ -39,9 +39,9 @@ def fold_logits(base: Array, other: Array, first_column: int, states: Array) -> 
         mass = their_mass = excess = splat(0.0, LANES)
         for j in range(0, count, LANES):
             a, b = load(p, j, LANES), load(q, j, LANES)
-            odds = exp2((a - top) * LOG2_E, False)
+            odds = exp2((a - top) * LOG2_E, FINE_EXP2)
             mass, excess = mass + odds, fma(odds, a - b, excess)
-            their_mass += exp2((b - their_top) * LOG2_E, False)
+            their_mass += exp2((b - their_top) * LOG2_E, FINE_EXP2)
         store(mine, MASS, fma(load(mine, MASS, LANES), kept, mass))
         store(mine, EXCESS, fma(load(mine, EXCESS, LANES), kept, excess))
         store(theirs, MASS, fma(load(theirs, MASS, LANES), their_kept, their_mass))

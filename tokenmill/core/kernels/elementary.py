@@ -1,6 +1,6 @@
 """Exponentials and activations, from minimax polynomials.
 
-`rough` selects cheaper approximations, good to 6e-4, where coarser rounding follows anyway.
+`rough` selects cheaper activations, good to 6e-4, where coarser rounding follows anyway.
 """
 
 import math
@@ -29,22 +29,21 @@ LOWEST = -1e30  # stands for minus infinity, and can be subtracted from itself
 ACTIVATIONS = ("identity", "gelu", "gelu_tanh", "silu", "relu", "tanh", "clamped_silu")
 IDENTITY, GELU, GELU_TANH, SILU, RELU, TANH, CLAMPED_SILU = range(len(ACTIVATIONS))
 
-# 2**x on [-1/2, 1/2]. Relative errors: 9e-8 and 1e-4.
-_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)
-_ROUGH_EXP2 = (1.0, 0.693282966, 0.242211129, 0.0550087441)
+# 2**x on [-1/2, 1/2]. Relative errors: 9e-8, 1e-4 and 2e-3.
+FINE_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)
+ROUGH_EXP2 = (1.0, 0.693282966, 0.242211129, 0.0550087441)
+COARSE_EXP2 = (1.0, 0.702943546, 0.239863040)
 # log2 of the normal distribution's tail beyond x >= 0. GELU's absolute error: 5e-7.
 _TAIL = (-1.0, -1.15100054, -0.459595844, -0.052146632, 0.00719871847, -0.000488102137)
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 
 
 @inline
-def exp2(x: Floats, rough: bool) -> Floats:
+def exp2(x: Floats, coefficients: tuple[float, ...]) -> Floats:
     """2**x for x < 127. It stops at 2**-100, far from the slow denormal numbers."""
     x = maximum(-100.0, x)
     whole = nearest(x)
-    fraction = x - whole
-    mantissa = polynomial(fraction, _ROUGH_EXP2) if rough else polynomial(fraction, _EXP2)
-    return times_two_to(mantissa, whole)
+    return times_two_to(polynomial(x - whole, coefficients), whole)
 
 
 def _parabolas(function: Callable[[float], float], spacing: float) -> tuple[tuple[float, ...], ...]:
@@ -85,7 +84,7 @@ def activate(x: Floats, kind: int, rough: bool) -> Floats:
         return _rough_gelu(x, _GELU_TANH_PIECES)
     if kind == GELU:
         size = magnitude(x)
-        return fma(size * -1.0, exp2(polynomial(size, _TAIL), False), maximum(0.0, x))
+        return fma(size * -1.0, exp2(polynomial(size, _TAIL), FINE_EXP2), maximum(0.0, x))
     if kind == RELU:
         return maximum(0.0, x)
     if kind == IDENTITY:
@@ -100,7 +99,8 @@ def activate(x: Floats, kind: int, rough: bool) -> Floats:
     else:
         x = minimum(7.0, x)
         exponent = x * (-1.702 * LOG2_E)
-    power = exp2(minimum(80.0, exponent), rough)
+    exponent = minimum(80.0, exponent)
+    power = exp2(exponent, ROUGH_EXP2) if rough else exp2(exponent, FINE_EXP2)
     return (fma(x, 0.0, 1.0 - power) if kind == TANH else x) / (power + 1.0)
 
 

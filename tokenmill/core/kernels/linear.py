@@ -1,7 +1,7 @@
 """The product of rounded rows and packed weights, with its fused epilogues."""
 
 from tokenmill.core.kernels.compiler import inline, kernel
-from tokenmill.core.kernels.elementary import LOG2_E, LOWEST, TANH, activate, exp2, gate
+from tokenmill.core.kernels.elementary import FINE_EXP2, LOG2_E, LOWEST, TANH, activate, exp2, gate
 from tokenmill.core.kernels.memory import (
     Array,
     Pointer,
@@ -55,9 +55,9 @@ def _fold(state: Pointer, logits: Floats, column: int, spill: Pointer) -> None:
     c, d = halves(right)
     before = load(state, MAXIMA, LANES)
     top = maximum(maximum(maximum(a, b), maximum(c, d)), before)
-    sums = load(state, SUMS, LANES) * exp2((before - top) * LOG2_E, False)
-    sums += exp2((a - top) * LOG2_E, False) + exp2((b - top) * LOG2_E, False)
-    sums += exp2((c - top) * LOG2_E, False) + exp2((d - top) * LOG2_E, False)
+    sums = load(state, SUMS, LANES) * exp2((before - top) * LOG2_E, FINE_EXP2)
+    sums += exp2((a - top) * LOG2_E, FINE_EXP2) + exp2((b - top) * LOG2_E, FINE_EXP2)
+    sums += exp2((c - top) * LOG2_E, FINE_EXP2) + exp2((d - top) * LOG2_E, FINE_EXP2)
     store(state, MAXIMA, top)
     store(state, SUMS, fma(a + b + c + d, 0.0, sums))  # a NaN must not be lost
 
