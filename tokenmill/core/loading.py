@@ -3,6 +3,7 @@
 Packed weights live in mapped cache files, which all workers on a node share.
 """
 
+import gc
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -131,6 +132,7 @@ def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> n
     def write(path: Path) -> None:
         with path.open("wb") as file:
             file.writelines(pieces())
+        gc.collect()  # calibration leaves hundreds of MB in cycles, which a worker would freeze
 
     key = (model.sha256, ARITHMETIC_VERSION, build_identity(), label, contents)
     with cache.fetch("weights", key, f"{model.label}, {label}", write).open("rb") as file:
