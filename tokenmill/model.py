@@ -21,7 +21,7 @@ from tokenmill.io.reading import Reading
 from tokenmill.io.store import Store
 from tokenmill.job import make_job, requested_precision, tokenizer_identity
 from tokenmill.options import DECLARATIONS, Options, check_options
-from tokenmill.scheduler.request import choose
+from tokenmill.scheduler.precision import choose
 from tokenmill.scheduler.resume import stored_arithmetic
 from tokenmill.workers.tasks import make_task
 from tokenmill.workers.tasks.base import Rows, Task, numbers

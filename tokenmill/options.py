@@ -88,6 +88,12 @@ class Options:
     prompt_name: str | None = _option(
         str, "One of the prompts that the model stores, such as query.", _EMBED
     )
+    query_prompt: str | None = _option(
+        str, "Stored with the job, for its queries. Default: the model's query prompt.", ("embed",)
+    )
+    rerank_style: str | None = _option(
+        ("qwen3",), "Score a plain language model as Qwen3-Reranker does.", ("rerank",)
+    )
     dimensions: int | None = _option(int, "Keep the first N dimensions.", _EMBED)
     dtype: str | None = _option(
         ("float32", "float16", "int8", "binary"), "Default: float32.", ("embed",)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # Raised by any change that alters a result's bits, so that old and new results are never mixed.
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.settings import ScoreSettings
-from tokenmill.core.text.tokenizer import Tokenized, Tokenizer, is_chat
+from tokenmill.core.text.chat import is_chat
+from tokenmill.core.text.tokenizer import Tokenized, Tokenizer
 from tokenmill.core.windows import Window, lay_windows
 from tokenmill.errors import RequestError, RowError
 

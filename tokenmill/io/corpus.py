@@ -13,16 +13,21 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokenmill.errors import JobError
 from tokenmill.io.columns import check_columns, estimate_tokens, unify
-from tokenmill.io.inputs import InputFile, kind_of
+from tokenmill.io.inputs import InputFile
 from tokenmill.io.location import Location
-from tokenmill.io.readers import read_pieces, reading_errors, row_group_bytes, tidied
+from tokenmill.io.readers import (
+    has_small_row_groups,
+    is_small,
+    read_pieces,
+    read_row_groups,
+    reading_errors,
+)
 from tokenmill.io.reading import Reading
 
-_SMALL_FILE, _LARGEST_ROW_GROUP = 1 << 18, 16 << 20
+_LARGEST_HASHED_IN_TRIAL = 16 << 20
 _LONG_ROWS_NOTED = 64  # in one file; with more than that, whole rows spread well enough
 
 
@@ -94,14 +99,14 @@ class Corpus:
 
     def survey(self, file: InputFile, sizing: Sizing, limit: int | None = None) -> Source:
         # A trial on the first rows of a huge file should not wait for the hash of all of it.
-        trial = limit is not None and file.location and file.size > _LARGEST_ROW_GROUP
+        trial = limit is not None and file.location and file.size > _LARGEST_HASHED_IN_TRIAL
         sha256 = f"{file.size}-{file.modified}" if trial else content_hash(file, self.reading)
         stage = digest([file.name, sha256, asdict(self.reading), sizing, limit])
         source = Source(
             file.name, file.size, file.modified, sha256, self._storage(file, limit), stage
         )
         if source.storage == "row groups":
-            tables: Iterable[pa.Table] = self._row_groups(file)
+            tables: Iterable[pa.Table] = read_row_groups(file, self.reading)
         else:
             tables = _first_rows((table for table, _ in read_pieces(file, self.reading)), limit)
         source = self.stage(source, tables, sizing, file)
@@ -169,7 +174,7 @@ class Corpus:
         if (info.size, info.mtime_ns or 0) != (part.file.size, part.file.modified):
             raise JobError(f"The input {part.file.name} changed, or went, while the job ran.")
         if part.storage == "row groups":
-            return next(self._row_groups(part.file, part.piece))
+            return next(read_row_groups(part.file, self.reading, part.piece))
         return [table for table, _ in read_pieces(part.file, self.reading)][part.piece]
 
     def _piece(self, stage: str, index: int) -> Location:
@@ -178,26 +183,9 @@ class Corpus:
     def _storage(self, file: InputFile, limit: int | None) -> str:
         if file.location is None or limit is not None:
             return "staged"
-        format, compression = kind_of(file.name)
-        if format != "parquet":
-            return "whole" if file.size <= _SMALL_FILE and not compression else "staged"
-        with reading_errors(file), file.location.open() as raw:
-            metadata = pq.read_metadata(raw)
-        sizes = row_group_bytes(metadata)
-        # Many groups of a few rows would make the plan, and each read of the footer, large.
-        usable = (
-            sizes
-            and max(sizes) <= _LARGEST_ROW_GROUP
-            and (len(sizes) < 256 or sum(sizes) > len(sizes) * _SMALL_FILE)
-        )
-        return "row groups" if usable else "staged"
-
-    def _row_groups(self, file: InputFile, first: int = 0) -> Iterator[pa.Table]:
-        assert file.location
-        with reading_errors(file), file.location.open() as raw:
-            parquet = pq.ParquetFile(raw)
-            for index in range(first, parquet.num_row_groups):
-                yield tidied(parquet.read_row_group(index, use_threads=False), self.reading)
+        if has_small_row_groups(file, self.reading):
+            return "row groups"
+        return "whole" if is_small(file, self.reading) else "staged"
 
 
 def _first_rows(tables: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:

@@ -9,12 +9,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io import text_formats
 from tokenmill.io.inputs import InputFile, kind_of
 from tokenmill.io.reading import PIECE_BYTES, PIECE_ROWS, UNREADABLE, Reading, match_column
 from tokenmill.io.records import NOT_UTF8
 
+_SMALL_FILE = 1 << 18
+_LARGEST_ROW_GROUP = 16 << 20
 _PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
@@ -22,7 +24,7 @@ _PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_
 def reading_errors(file: InputFile) -> Iterator[None]:
     try:
         yield
-    except RequestError:
+    except TokenmillError:
         raise
     except (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError) as error:
         reason = (
@@ -58,6 +60,32 @@ def read_pieces(file: InputFile, reading: Reading) -> Iterator[tuple[pa.Table, f
             )
             for table in tables:
                 yield tidied(table, reading), 1.0 if raw.closed else raw.tell() / max(1, file.size)
+
+
+def is_small(file: InputFile, reading: Reading) -> bool:
+    """Whether the file is cheap to read whole, again for each shard that covers it."""
+    format, compression = kind_of(file.name)
+    return format != "parquet" and file.size <= _SMALL_FILE and not compression
+
+
+def has_small_row_groups(file: InputFile, reading: Reading) -> bool:
+    """Whether the file is Parquet, and each row group can serve as a piece."""
+    if file.location is None or kind_of(file.name)[0] != "parquet":
+        return False
+    with reading_errors(file), file.location.open() as raw:
+        sizes = row_group_bytes(pq.read_metadata(raw))
+    if not sizes or max(sizes) > _LARGEST_ROW_GROUP:
+        return False
+    # Many groups of a few rows would make the plan, and each read of the footer, large.
+    return len(sizes) < 256 or sum(sizes) > len(sizes) * _SMALL_FILE
+
+
+def read_row_groups(file: InputFile, reading: Reading, first: int = 0) -> Iterator[pa.Table]:
+    assert file.location
+    with reading_errors(file), file.location.open() as raw:
+        parquet = pq.ParquetFile(raw)
+        for index in range(first, parquet.num_row_groups):
+            yield tidied(parquet.read_row_group(index, use_threads=False), reading)
 
 
 def row_group_bytes(metadata: pq.FileMetaData) -> list[int]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core import machine
-from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.model_file import ModelFile, open_model
 from tokenmill.core.settings import EmbedSettings
 from tokenmill.errors import RequestError
@@ -20,6 +19,7 @@ from tokenmill.job import Job, kind_of_work, make_job, requested_precision
 from tokenmill.options import Options
 from tokenmill.progress import Progress
 from tokenmill.scheduler.crew import cluster_address
+from tokenmill.scheduler.precision import choose
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,15 @@ class Request:
     def threads(self) -> int:
         return self.options.threads or machine.cpus()
 
+    def describe_input(self) -> dict[str, Any]:
+        """The part of a summary that says what was read."""
+        return {"column": self.job.reading.column}
+
     def with_chosen_arithmetic(self) -> Job:
         precision = requested_precision(self.job.task, self.options)
         return self.job.with_arithmetic(
             [choose(model, self.job, precision, self.threads) for model in self.models]
         )
-
-
-def choose(model: ModelFile, job: Job, precision: str, threads: int) -> Arithmetic:
-    pooling = job.settings.pooling if isinstance(job.settings, EmbedSettings) else None
-    if precision in ("exact", "high") or job.task not in ("embed", "perplexity"):
-        return Arithmetic(precision)
-    from tokenmill.core.accuracy import choose_arithmetic
-
-    return choose_arithmetic(model, precision, pooling, threads)
 
 
 def make_request(

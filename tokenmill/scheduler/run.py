@@ -123,6 +123,7 @@ def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
         name: totals.counts[name]
         for name in ("rows", "failed_rows", "null_rows", "truncated_rows", "tokens")
     }
+    summary |= request.describe_input()
     arithmetic = job.models[0].arithmetic
     summary |= {"precision": arithmetic.precision, "accuracy": arithmetic.accuracy}
     summary |= {

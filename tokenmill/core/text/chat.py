@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tokenmill.core.text.special import Special
 from tokenmill.core.text.splitter import Splitter
 from tokenmill.errors import RequestError, RowError
@@ -17,6 +19,14 @@ from tokenmill.errors import RequestError, RowError
 Messages = Sequence[Mapping[str, Any]]
 # Templates build control tokens from the role, so a role cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "model", "tool", "function", "ipython")
+
+
+def is_chat(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple | np.ndarray)
+        and len(value) > 0
+        and isinstance(value[0], Mapping)
+    )
 
 
 class _UnboundedError(RowError):

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.model_file import ModelFile
-from tokenmill.core.text.chat import ChatTemplate
+from tokenmill.core.text.chat import ChatTemplate, is_chat
 from tokenmill.core.text.special import Framed, Special
 from tokenmill.core.text.splitter import Located, Splitter
 from tokenmill.errors import NULL, RequestError, RowError
@@ -169,11 +169,3 @@ class Tokenizer:
             ends = np.array([match.end() for match in matches]) + growth[1:]
             spans = spans - growth[np.searchsorted(ends, spans, side="right")]
         return Located(ids, spans, word_starts)
-
-
-def is_chat(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple | np.ndarray)
-        and len(value) > 0
-        and isinstance(value[0], Mapping)
-    )

@@ -1,0 +1,15 @@
+"""Choose the arithmetic that a job computes in."""
+
+from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.settings import EmbedSettings
+from tokenmill.job import Job
+
+
+def choose(model: ModelFile, job: Job, precision: str, threads: int) -> Arithmetic:
+    pooling = job.settings.pooling if isinstance(job.settings, EmbedSettings) else None
+    if precision in ("exact", "high") or job.task not in ("embed", "perplexity"):
+        return Arithmetic(precision)
+    from tokenmill.core.accuracy import choose_arithmetic
+
+    return choose_arithmetic(model, precision, pooling, threads)
