@@ -14,11 +14,11 @@ from functools import cache as memoize
 import numpy as np
 
 from tokenmill.core import cache
-from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.checks import Check, EmbeddingCheck, PerplexityCheck
 from tokenmill.core.engine import Engine
 from tokenmill.core.kernels import target
-from tokenmill.core.kernels.compiler import build_identity
+from tokenmill.core.keys import model_key
 from tokenmill.core.loading import can_narrow, load_weights
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.blocks import Experts
@@ -52,15 +52,7 @@ def choose_arithmetic(
         )
         return json.dumps(asdict(_Ladder(model, engine, check, narrow).climb(precision))).encode()
 
-    key = (
-        model.sha256,
-        precision,
-        pooling,
-        narrow,
-        ARITHMETIC_VERSION,
-        build_identity(),
-        thresholds,
-    )
+    key = model_key(model, precision, pooling, narrow, thresholds)
     return Arithmetic.from_dict(json.loads(cache.fetch_bytes("accuracy", key, model.label, search)))
 
 

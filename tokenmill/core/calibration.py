@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tokenmill.core import cache
-from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.core.batch import Batch, Tokens
 from tokenmill.core.cpu import CpuOps, Rounded
-from tokenmill.core.kernels.compiler import build_identity
+from tokenmill.core.keys import model_key
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.parts import Matrix
 from tokenmill.core.packing import Conditioning, PackedMatrix, sample_weights
@@ -56,9 +55,7 @@ def conditioning(
         visit_inputs(model, at_high(), samples, lambda m, x: found.update({m: _balance(m, x)}))
         return np.concatenate(list(found.values()), axis=1, dtype=np.float32).tobytes()
 
-    stored = cache.fetch_bytes(
-        "calibration", (model.sha256, ARITHMETIC_VERSION, build_identity()), model.label, measure
-    )
+    stored = cache.fetch_bytes("calibration", model_key(model), model.label, measure)
     values = np.frombuffer(stored, np.float32).reshape(2, -1)
     parts = np.split(values, np.cumsum([matrix.inputs for matrix in matrices])[:-1], axis=1)
     return {

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core import cache, machine
-from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.calibration import conditioning, visit_inputs
 from tokenmill.core.compensation import Compensation
 from tokenmill.core.entrance import is_worth_storing, lay_out_products, product_bytes
 from tokenmill.core.kernels import target
-from tokenmill.core.kernels.compiler import build_identity
+from tokenmill.core.keys import model_key
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.parts import Matrix
 from tokenmill.core.packing import Format, PackedMatrix
@@ -134,7 +134,7 @@ def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> n
             file.writelines(pieces())
         gc.collect()  # calibration leaves hundreds of MB in cycles, which a worker would freeze
 
-    key = (model.sha256, ARITHMETIC_VERSION, build_identity(), label, contents)
+    key = model_key(model, label, contents)
     with cache.fetch("weights", key, f"{model.label}, {label}", write).open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
 

@@ -1,11 +1,9 @@
 """The two decorators that compile kernels, and the cache of their machine code."""
 
-import hashlib
 import pickle
 import sys
 from collections.abc import Callable
 from functools import cache as memoize
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import llvmlite
@@ -16,6 +14,7 @@ from numba.core.compiler import CompileResult
 
 from tokenmill.core import cache
 from tokenmill.core.kernels import target
+from tokenmill.core.sources import KERNEL_SOURCES, source_hash
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,9 +38,8 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
 @memoize
 def build_identity() -> tuple[object, ...]:
     """All that the kernels' machine code, and so their layouts and results, depend on."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     versions = (sys.version, numba.__version__, llvmlite.__version__)
-    return hashlib.sha256(sources).hexdigest(), versions, target.CPU, target.FEATURES
+    return source_hash(KERNEL_SOURCES), versions, target.CPU, target.FEATURES
 
 
 class _MachineCode(NullCache):
