@@ -20,5 +20,9 @@ class JobError(TokenmillError, RuntimeError):
     """A job started and could not finish. What it committed stays, and it can be resumed."""
 
 
+class StorageError(JobError):
+    """Storage went on failing for as long as it was retried."""
+
+
 class RowError(ValueError):
     """One row cannot be computed. It gets an `_error`, and the job goes on."""

@@ -4,7 +4,7 @@ import base64
 import json
 import math
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,13 @@ from tokenmill.io.store import Store, parquet_writer
 VECTOR_TYPES = {"float32": np.float32, "float16": np.float16, "int8": np.int8, "binary": np.uint8}
 
 
-def write_parquet(store: Store, file: BinaryIO, schema: pa.Schema) -> None:
+def write_parquet(store: Store, file: IO[bytes], schema: pa.Schema) -> None:
     with parquet_writer(file, schema) as writer:
         for table in store.tables():
             writer.write_table(table)
 
 
-def write_json_lines(store: Store, file: BinaryIO) -> None:
+def write_json_lines(store: Store, file: IO[bytes]) -> None:
     for table in store.tables():
         for batch in table.to_batches(256):
             columns = [_json_values(column) for column in batch.columns]
@@ -60,7 +60,7 @@ def _plain(value: Any) -> Any:
 
 
 def write_npy(
-    store: Store, file: BinaryIO, shape: tuple[int, int], dtype: str, fill: float | None
+    store: Store, file: IO[bytes], shape: tuple[int, int], dtype: str, fill: float | None
 ) -> None:
     type = np.dtype(VECTOR_TYPES[dtype])
     np.lib.format.write_array_header_1_0(

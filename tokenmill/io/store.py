@@ -15,7 +15,7 @@ from pyarrow import fs
 
 from tokenmill.errors import JobError, RequestError
 from tokenmill.io.corpus import digest
-from tokenmill.io.location import TEMPORARY_PREFIX, Location
+from tokenmill.io.location import TEMPORARY_NAME, Location
 from tokenmill.io.manifest import Manifest
 
 Receipt = dict[str, Any]
@@ -45,7 +45,7 @@ class Store:
 
     def part_numbers(self) -> list[int]:
         return sorted(
-            int(match[1]) for name in self.folder.children() if (match := _PART.fullmatch(name))
+            int(match[1]) for name in self.folder.names() if (match := _PART.fullmatch(name))
         )
 
     # The driver's side
@@ -58,7 +58,7 @@ class Store:
                     f"The output {self.folder} is a file; name a folder, or a new .parquet, "
                     ".jsonl or .npy."
                 )
-            names = self.folder.children()
+            names = self.folder.names()
             if _MANIFEST in names and _OWNER in names:
                 return
             if self.single_file and self.single_file.exists():
@@ -70,7 +70,7 @@ class Store:
             raise RequestError(f"Cannot use the output {self.output}: {error}") from None
         started = (_LOCK, _STAGING, _OWNER, "lost+found")
         if foreign := [
-            n for n in names if n not in started and not n.startswith((".", TEMPORARY_PREFIX))
+            n for n in names if n not in started and not n.startswith((".", "_writing-"))
         ]:
             raise RequestError(
                 f"The output {self.folder} holds other files, such as {min(foreign)}; choose a "
@@ -127,8 +127,11 @@ class Store:
             [manifest.identity(), manifest.shard_ends, [s.sha256 for s in manifest.sources]]
         )
         (self.folder / _OWNER).write(owner.encode())
-        (self.folder / _MANIFEST).write(manifest.to_json())
+        self.write_manifest(manifest)
         return owner
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        (self.folder / _MANIFEST).write(manifest.to_json())
 
     def remove_results(self) -> None:
         (self.folder / _SUCCESS).delete()
@@ -178,8 +181,8 @@ class Store:
 
     def finish(self) -> None:
         self.staging.delete()
-        for name in self.folder.children():
-            if name.startswith(TEMPORARY_PREFIX):
+        for name in self.folder.names():
+            if TEMPORARY_NAME.fullmatch(name):
                 (self.folder / name).delete()
         (self.folder / _SUCCESS).write(b"")
         if self.single_file:

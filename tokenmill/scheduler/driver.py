@@ -100,7 +100,7 @@ class Driver:
             for row, count in shard.shared_rows.items()
             for share in range(count)
         ]
-        there = self.store.staging.children() if every else {}
+        there = self.store.staging.names() if every else []
         missing = [
             share for share in every if share_location(self.store, *share).base_name not in there
         ]
