@@ -20,6 +20,7 @@ class Manifest:
     shard_ends: list[int] = field(default_factory=list)  # counting rows across all sources
     share_tokens: int = 0  # a longer row is scored in shares of this size
     sample_every: int = 1  # rows between those kept for comparing neighbours
+    query_prompt: str | None = None  # for queries only, so it decides no row's result
     format: int = FORMAT_VERSION
 
     @property

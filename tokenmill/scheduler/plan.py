@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from tokenmill.core.settings import ScoreSettings
@@ -67,8 +68,8 @@ class Layout:
         self.long_rows: list[tuple[int, int]] = []  # row in the job, tokens
         first = 0
         for source in sources:
-            file, origin = files[source.name], 0
-            file = InputFile(file.location, file.size, file.modified)  # without rows held in memory
+            file = replace(files[source.name], table=None)  # without rows held in memory
+            origin = 0
             for index, (rows, tokens, _) in enumerate(source.pieces):
                 if rows:
                     whole = Slice(

@@ -31,6 +31,8 @@ class Planner:
     def plan(self, earlier: Manifest | None, fingerprint: dict[str, Any]) -> Plan:
         """A new plan, or the earlier one with shards for any added inputs."""
         manifest = earlier or Manifest(fingerprint, [asdict(model) for model in self.job.models])
+        if self.options.query_prompt is not None:
+            manifest.query_prompt = self.options.query_prompt
         self._check_unchanged(manifest.inputs)
         known = {source.name for source in manifest.inputs}
         added = [file for name, file in self.files.items() if name not in known]

@@ -91,6 +91,8 @@ def _run(
         )
         if finished and (summary := store.read_summary()):
             summary["shards_reused"] = len(plan)
+            summary |= request.describe_input()
+            store.write_manifest(plan.manifest)
         else:
             if not earlier:
                 store.remove_results()
