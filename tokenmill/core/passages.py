@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.settings import ScoreSettings
-from tokenmill.core.text.chat import is_chat
+from tokenmill.core.text.messages import is_chat
 from tokenmill.core.text.tokenizer import Tokenized, Tokenizer
 from tokenmill.core.windows import Window, lay_windows
 from tokenmill.errors import RequestError, RowError
@@ -92,7 +92,7 @@ class Passages:
         return _common_length(own.framed.body, row.framed.body)
 
     def _assistant_tokens(self, messages: Any, ids: np.ndarray) -> np.ndarray:
-        """The content of each of the assistant's turns, and the control token that ends it."""
+        """The assistant's words and tool calls, and the control token that ends each turn."""
         if not is_chat(messages):
             raise RowError("the row is not a chat")
         splitter = self.tokenizer.splitter

@@ -1,32 +1,24 @@
 """Render chat rows with the model's own template, keeping message content as plain text."""
 
 import json
-import re
 import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from tokenmill.core.model_file import ModelFile
+from tokenmill.core.text.messages import ROLES, Chat, read_chat
+from tokenmill.core.text.messages import is_chat as is_chat
 from tokenmill.core.text.special import Special
 from tokenmill.core.text.splitter import Splitter
+from tokenmill.core.text.turns import Span, TurnFinder
 from tokenmill.errors import RequestError, RowError
 
-Messages = Sequence[Mapping[str, Any]]
-# Templates build control tokens from the role, so a role cannot be free text.
-ROLES = ("system", "developer", "user", "assistant", "model", "tool", "function", "ipython")
-
-
-def is_chat(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple | np.ndarray)
-        and len(value) > 0
-        and isinstance(value[0], Mapping)
-    )
+_MAX_DEPTH = 64  # of the values in a message
 
 
 class _UnboundedError(RowError):
@@ -60,102 +52,108 @@ class ChatTemplate:
     def __init__(
         self, source: str, splitter: Splitter, special: Special, parse_special: bool
     ) -> None:
-        self._source, self._splitter, self._parse_special = source, splitter, parse_special
-        self._edges = {
-            name: "" if token is None else splitter.piece(token)
+        self._sources = {"default": source}
+        self._splitter = splitter
+        self._parse_special = parse_special
+        self._tokens = {
+            name: splitter.piece(token)
             for name, token in (("bos_token", special.bos), ("eos_token", special.eos))
+            if token is not None
         }
-        self._break, self._open, self._close = (f"~{splitter.secret}{x}~" for x in "boc")
+        self._break = f"~{splitter.secret}b~"
         # The start of a control token at the end of a message could be finished by what follows.
-        starts = {name[:size] for name in splitter.controls for size in range(1, len(name))}
-        self._starts, self._longest = starts, max(map(len, starts), default=0)
-        self._sandbox: _Sandbox | None = None
+        self._starts = {name[:size] for name in splitter.controls for size in range(1, len(name))}
+        self._longest_start = max(map(len, self._starts), default=0)
+        self._sandboxes: dict[str, _Sandbox] = {}
         self._lock = threading.Lock()
+
+    @staticmethod
+    def of_model(
+        model: ModelFile, splitter: Splitter, special: Special, parse_special: bool
+    ) -> "ChatTemplate":
+        source = model.file.get("tokenizer.chat_template", str)
+        if source is None:
+            raise RequestError(f"{model.label} has no chat template; pass rendered text instead.")
+        template = ChatTemplate(source, splitter, special, parse_special)
+        if for_tools := model.file.get("tokenizer.chat_template.tool_use", str):
+            template._sources["tool_use"] = for_tools
+        try:
+            named = dict(json.loads(model.file.get("tokenmill.special_tokens", str) or "{}"))
+        except (ValueError, TypeError):
+            raise RequestError(f"{model.label} is damaged; convert it again.") from None
+        template._tokens = named or template._tokens
+        template.check()
+        return template
 
     def check(self) -> None:
         """Refuse a template that would exhaust its bounds on every row."""
         try:
-            self.render([{"role": "user", "content": "Hello."}])
+            self._render(Chat([{"role": "user", "content": "Hello."}]))
         except _UnboundedError as error:
             raise RequestError(f"{error}; render the chats yourself and pass text.") from None
         except RowError:
             pass  # it may want another shape of conversation
 
-    def render(self, messages: Messages, generation_prompt: bool = False) -> str:
+    def render(self, row: Any) -> str:
         """The text for `Splitter.split`, with the template's own control tokens marked."""
-        return self._finish(self._run(self._protected(messages), generation_prompt))
+        return self._render(self._read(row))
 
-    def render_with_turns(self, messages: Messages) -> tuple[str, list[tuple[int, int]]]:
-        """As `render`, and where the content of each of the assistant's messages lies."""
-        messages = self._protected(messages)
-        bracketed = [
-            {
-                **m,
-                "content": re.sub(
-                    r"\S(.*\S)?",
-                    lambda x: self._open + x[0] + self._close,
-                    m["content"],
-                    count=1,
-                    flags=re.DOTALL,
-                ),
-            }
-            if m["role"] in ("assistant", "model") and m["content"].strip()
-            else m
-            for m in messages
-        ]
-        text, parts = self._finish(self._run(messages)), self._finish(self._run(bracketed))
-        turns, start, position = [], 0, 0
-        for part in re.split(f"({self._open}|{self._close})", parts):
-            if part == self._open:
-                start = position
-            elif part == self._close:
-                turns.append((start, position))
-                start = -1
-            elif text.startswith(part, position):
-                position += len(part)
-        if position != len(text) or any(start < 0 for start, _ in turns):
-            raise RowError(
-                "the chat template rewrites the assistant's turns, so they cannot be found"
-            )
-        return text, turns
+    def render_with_turns(self, row: Any) -> tuple[str, list[Span]]:
+        """As `render`, and where each of the assistant's turns lies."""
+        chat = self._read(row)
+        text = self._render(chat)
+        return text, TurnFinder(self._render, self._splitter.secret).find(chat, text)
 
-    def _protected(self, messages: Messages) -> list[dict[str, Any]]:
-        for message in messages:
-            if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-                raise RowError(f"each message needs a role out of {', '.join(ROLES)}")
-            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-                raise RowError("a message's content is not text")
-        return [{"content": ""} | self._protect(message) for message in messages]
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """Other templates fail on a list of content parts, drop it, or print it as Python does."""
+        part = {"type": "text", "text": "the-text", "unread": "the-rest"}
+        messages = [{"role": role, "content": [part]} for role in ("user", "assistant")]
+        try:
+            text = self._render(Chat(messages))
+        except RowError:
+            return False
+        return text.count("the-text") == len(messages) and "the-rest" not in text
 
-    def _protect(self, value: Any) -> Any:
-        if isinstance(value, Mapping):  # Arrow fills absent fields with nulls
+    def _read(self, row: Any) -> Chat:
+        chat = read_chat(row, self._reads_parts)
+        return Chat(self._protect(chat.messages), self._protect(chat.tools))
+
+    def _protect(self, value: Any, depth: int = 0) -> Any:
+        """The same value, with a break in any text that spells a control token."""
+        if depth > _MAX_DEPTH:
+            raise RowError(f"the chat is nested more than {_MAX_DEPTH} levels deep")
+        if isinstance(value, Mapping):
             return {
-                self._protect(k): v if k == "role" and v in ROLES else self._protect(v)
-                for k, v in value.items()
-                if v is not None
+                self._protect(key): self._protect(item, depth + 1) for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._protect(item) for item in value]
-        if not isinstance(value, str) or self._parse_special:
+            return [self._protect(item, depth + 1) for item in value]
+        if not isinstance(value, str) or value in ROLES or self._parse_special:
             return value
         text = self._splitter.control_pattern.sub(lambda m: m[0][0] + self._break + m[0][1:], value)
         core = text.rstrip()
-        if any(core[-size:] in self._starts for size in range(1, self._longest + 1)):
+        if any(core[-size:] in self._starts for size in range(1, self._longest_start + 1)):
             return core + self._break + text[len(core) :]
         return text
 
-    def _run(self, messages: Messages, generation_prompt: bool = False) -> str:
-        variables = {"messages": messages, "add_generation_prompt": generation_prompt} | self._edges
+    def _render(self, chat: Chat, generation_prompt: bool = False) -> str:
+        variables = self._tokens | {
+            "messages": chat.messages,
+            "tools": chat.tools,
+            "documents": None,
+            "add_generation_prompt": generation_prompt,
+        }
+        name = "tool_use" if chat.tools is not None and "tool_use" in self._sources else "default"
         with self._lock:
-            self._sandbox = self._sandbox or _Sandbox(self._source)
-            if (reply := self._sandbox.ask(variables)) is None:
-                self._sandbox = None
+            if name not in self._sandboxes:
+                self._sandboxes[name] = _Sandbox(self._sources[name])
+            reply = self._sandboxes[name].ask(variables)
+            if reply is None:
+                del self._sandboxes[name]
                 raise _UnboundedError("The model's chat template takes too long")
         if "bounded" in reply:
             raise _UnboundedError(f"The model's chat template failed: {reply['error']}")
         if "error" in reply:
             raise RowError(f"the chat template failed: {reply['error']}")
-        return reply["text"]
-
-    def _finish(self, text: str) -> str:
-        return self._splitter.mark_controls(text).replace(self._break, "")
+        return self._splitter.mark_controls(reply["text"]).replace(self._break, "")

@@ -36,8 +36,16 @@ def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def main() -> None:
@@ -60,10 +68,13 @@ def main() -> None:
         try:
             template = template or environment.from_string(source)
             reply = {"text": template.render(json.loads(line))}
+            reply["text"].encode()  # JSON can hold half of a surrogate pair, and a tokenizer cannot
             if len(reply["text"]) > 4 * len(line) + ADDED_CHARACTERS:
                 reply = {"error": "its output is too long", "bounded": ""}
         except MemoryError:
             reply = {"error": "it needs too much memory", "bounded": ""}
+        except UnicodeEncodeError:
+            reply = {"error": "the chat is not valid UTF-8"}
         except Exception as error:
             reply = {"error": str(error)[:300]}
         signal.setitimer(signal.ITIMER_PROF, 0)
