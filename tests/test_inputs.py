@@ -15,7 +15,8 @@ from support import BERT, GPT2, LLAMA, SAMPLE, cli, texts, vectors, write_lines
 
 import tokenmill
 from tokenmill import JobError, RequestError
-from tokenmill.io import corpus
+from tokenmill.io import corpus, readers
+from tokenmill.io.formats import columnar
 
 ROWS = ["plain", 'a, "quoted"; one', "caf\u00e9 \u2028 雪", "tab-free | bar", "007"]
 TABLE = pa.table({"id": ["007", "2", "3", "4", "5"], "text": ROWS})
@@ -88,8 +89,8 @@ FILES = {
 @pytest.mark.parametrize("staged", [False, True])
 def test_every_format_gives_the_same_rows(tmp_path, monkeypatch, name, staged):
     if staged:
-        monkeypatch.setattr(corpus, "_SMALL_FILE", 0)
-        monkeypatch.setattr(corpus, "_LARGEST_ROW_GROUP", 0)
+        monkeypatch.setattr(readers, "_SMALL_FILE", 0)
+        monkeypatch.setattr(columnar, "_LARGEST_ROW_GROUP", 0)
     (path := tmp_path / name).write_bytes(FILES[name])
     table = embed(path, shard_rows=3)
     np.testing.assert_array_equal(vectors(table), vectors(embed(ROWS)))
@@ -125,11 +126,11 @@ def test_text_units(tmp_path):
         ("a.parquet", as_parquet(TABLE)[:-20], "Cannot read"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-12], "Cannot read"),
         ("a.txt", LINES.decode().encode("utf-16"), "UTF-16"),
-        ("a.json", json.dumps(TABLE.to_pylist(), indent=1).encode(), "not JSON Lines"),
+        ("a.json", json.dumps(TABLE.to_pylist(), indent=1).encode()[:-9], "line 20"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "quote"),
         ("a.csv", b"title,body\na,b\n", "'title', 'body'.*--column"),
         ("a.parquet", as_parquet(pa.table({"text": [1.5]})), "holds double"),
-        ("a.bin", as_parquet(TABLE), "binary|not text"),
+        ("a.bin", as_parquet(TABLE), "--format parquet"),
     ],
 )
 def test_an_unusable_file_is_named_and_leaves_nothing_behind(tmp_path, name, content, named):
@@ -249,7 +250,7 @@ def test_a_job_with_no_good_row_fails(tmp_path):
 def test_a_huge_row_group_is_read_once(tmp_path, monkeypatch):
     rows, reads, read_pieces = texts(3000), [], corpus.read_pieces
     pq.write_table(pa.table({"text": rows}), tmp_path / "a.parquet")
-    monkeypatch.setattr(corpus, "_LARGEST_ROW_GROUP", 1000)
+    monkeypatch.setattr(columnar, "_LARGEST_ROW_GROUP", 1000)
     monkeypatch.setattr(corpus, "read_pieces", lambda *a: (reads.append(a), read_pieces(*a))[1])
     summary = tokenmill.embed(tmp_path / "a.parquet", BERT, tmp_path / "out", shard_rows=100)
     assert (summary.shards, len(reads), summary.table["text"].to_pylist()) == (30, 1, rows)

@@ -30,7 +30,8 @@ _JSON = click.option(
 def _declared(names: Iterable[str]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for name in reversed(list(names)):
-            kind, help, _, _ = DECLARATIONS[name]
+            kind = DECLARATIONS[name].kind
+            help = DECLARATIONS[name].help
             if kind is bool:
                 spelling = (
                     flag(name) if name in _PLAIN_SWITCHES else f"{flag(name)}/{flag('no_' + name)}"
@@ -82,6 +83,9 @@ def _run_task(
         raise RequestError(f"{task} takes one model; use tokenmill compare for several.")
     if output is None and task in ("embed", "rerank") and not options.dry_run:
         raise RequestError(f"{task} needs an output (-o).")
+    for name in ("keep", "per_token"):
+        if output is None and getattr(options, name) is not None and not options.dry_run:
+            raise RequestError(f"{flag(name)} is about the output's columns; give an output (-o).")
     if options.threads:
         os.environ["RAYON_NUM_THREADS"] = str(options.threads)
     from tokenmill.io.memory import Paths
@@ -202,9 +206,9 @@ def tokenize(text: str, model: str, special: bool, as_json: bool, **given: Any) 
     """Show the ids and pieces that the model is given. A chat is a JSON list of messages."""
     from tokenmill import describe
     from tokenmill.core.model_file import open_model
-    from tokenmill.io.columns import parse_chat
+    from tokenmill.io.values import as_chat
 
-    value = parse_chat(text) if given["input_type"] == "chat" else text
+    value = as_chat(text) if given["input_type"] == "chat" else text
     found = describe.tokenize(open_model(model), value, check_options(None, given), special)
     rows = [[piece, str(token)] for token, piece in zip(found["ids"], found["pieces"], strict=True)]
     _show(found, as_json, printing.aligned([["Piece", "Id"], *rows]))

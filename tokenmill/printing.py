@@ -7,6 +7,7 @@ from tokenmill.progress import duration, printable
 from tokenmill.tables import Summary, Table
 
 _BAR_WIDTH, _GROUPS_SHOWN, _ROWS_FOR_HISTOGRAM = 40, 40, 20
+_SKIPPED_SHOWN = 5
 
 
 def aligned(table: Table, left: int = 1) -> Iterator[str]:
@@ -34,6 +35,12 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         )
         return
     yield from _overview(summary)
+    yield from _input(summary)
+    if pending := summary.get("pending"):
+        yield (
+            f"An unfinished {pending['kind']} has {pending['rows']:,} of "
+            f"{pending['rows_total']:,} rows; its command resumes it."
+        )
     if "candidates" in summary:
         yield from ["", *aligned(tables.candidate_table(summary))]
     elif "protocol" in summary:
@@ -94,6 +101,24 @@ def _overview(summary: Summary) -> Iterator[str]:
         )
 
 
+def _input(summary: Summary) -> Iterator[str]:
+    if "input_type" not in summary:
+        return
+    source = f"the column {summary['column']!r}"
+    if summary["template"]:
+        source = f"the template {summary['template']!r}"
+    line = f"Read {source} as {summary['input_type']}"
+    for dialect in summary["dialects"]:
+        line += f"; delimiter {dialect['delimiter']!r}, quote {dialect['quote']!r}"
+    yield printable(f"{line}.")
+    if summary["skipped_files"]:
+        yield f"{summary['skipped_files']:,} files were left out:"
+        shown = summary["skipped"][:_SKIPPED_SHOWN]
+        yield from (printable(f"  {file['file']} ({file['reason']})") for file in shown)
+        if summary["skipped_files"] > len(shown):
+            yield "  and more, which --json lists."
+
+
 def _distribution(summary: Summary) -> Iterator[str]:
     shares, values = zip(*summary["quantiles"].items(), strict=True)
     header = ["Share of rows", *(f"{float(share):.0%}" for share in shares)]
@@ -117,6 +142,7 @@ def _estimate(summary: Summary) -> Iterator[str]:
         f"Estimated from {summary['sampled_rows']:,} rows, at {summary['precision']} precision. "
         "Nothing was written."
     )
+    yield from _input(summary)
     yield from aligned(
         [
             ["Rows", f"{summary['rows']:,}"],

@@ -25,7 +25,9 @@ class Progress:
     def begin(
         self, stage: str, total: int | None = None, unit: str = "rows", done: int = 0
     ) -> None:
-        self.stage, self.total, self.unit = stage, total, unit
+        self.stage = printable(stage)
+        self.total = total
+        self.unit = unit
         self.done = self._done_before = done
         self._tokens, self._started = 0, time.monotonic()
 
@@ -82,7 +84,8 @@ class _Bar(Progress):
         super().begin(stage, total, unit, done)
         if self._task is not None:
             self._bar.remove_task(self._task)
-        self._task = self._bar.add_task(stage, total=total, completed=done, figures=self._figures())
+        figures = self._figures()
+        self._task = self._bar.add_task(self.stage, total=total, completed=done, figures=figures)
         self._bar.start()
 
     def advance(self, count: int, tokens: int = 0) -> None:

@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from tokenmill.core import machine
 from tokenmill.core.settings import ScoreSettings
-from tokenmill.io.columns import conform, estimate_tokens, unify
 from tokenmill.io.corpus import Slice, Source, encode_schema
 from tokenmill.io.readers import read_pieces
 from tokenmill.io.reading import UNREADABLE
+from tokenmill.io.schemas import conform, unify
 from tokenmill.io.store import parquet_writer
+from tokenmill.io.values import estimate_tokens
 from tokenmill.job import Job
 from tokenmill.scheduler.request import Request
 from tokenmill.scheduler.resume import kept_schema
@@ -66,7 +67,7 @@ def _sample(request: Request) -> tuple[pa.Table, float, float]:
     schema = unify(sample.schema for sample in samples).append(pa.field(UNREADABLE, pa.string()))
     table = pa.concat_tables(
         [conform(sample, schema).select(range(len(schema))) for sample in samples or [pa.table({})]]
-    )
+    ).replace_schema_metadata(schema.metadata)
     return (
         table.take(np.argsort(random.exponential(size=len(table)) / weights)),
         rows * scale,
@@ -87,11 +88,9 @@ def estimate(request: Request) -> dict[str, Any]:
     sample, rows, corpus_cost = _sample(request)
     job, overlap = _by_rows(request.with_chosen_arithmetic())
     task, column = make_task(job, request.models, request.threads), job.reading.column
-    kept = kept_schema(
-        job,
-        [Source("", 0, 0, "", "", schema=encode_schema(sample.schema), pieces=[[len(sample)]])],
-        request.options.keep,
-    )
+    schema = encode_schema(sample.schema)
+    source_of_sample = Source("", 0, 0, "", "", schema=schema, pieces=[[len(sample)]])
+    kept = kept_schema(job, [source_of_sample], request.options.keep)
     if (
         isinstance(job.settings, ScoreSettings)
         and column
@@ -147,6 +146,7 @@ def estimate(request: Request) -> dict[str, Any]:
         "task": job.task,
         "model": job.models[0].label,
         "precision": job.models[0].arithmetic.precision,
+        **request.describe_input([source_of_sample]),
         "rows": round(rows),
         "sampled_rows": done,
         "tokens": round(counts["tokens"] * scale),

@@ -1,6 +1,7 @@
 """Write a job's self-contained HTML report."""
 
 import math
+import re
 from importlib import resources
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from tokenmill.core.passages import Passage
 from tokenmill.io.location import Location
 from tokenmill.io.records import as_text
+from tokenmill.progress import printable
 from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.plan import Plan
 from tokenmill.tables import candidate_table, group_table, model_names, perplexity_table
@@ -18,6 +20,8 @@ from tokenmill.workers.tasks.perplexity import PerplexityTask
 
 _TOKENS_SHOWN, _CHARACTERS_SHOWN = 300, 1200
 _DARKEST_NATS = 12
+# Control characters but tabs and line breaks, and those that change the direction of text.
+_CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 def write_report(path: str, summary: dict[str, Any], driver: Driver, plan: Plan) -> None:
@@ -33,7 +37,7 @@ def write_report(path: str, summary: dict[str, Any], driver: Driver, plan: Plan)
     tables = [candidate_table(summary)] if candidates else [perplexity_table(summary)]
     source = resources.files("tokenmill").joinpath("data/report.html").read_text("utf-8")
     page = (
-        jinja2.Environment(autoescape=True)
+        jinja2.Environment(autoescape=True, finalize=_shown)
         .from_string(source)
         .render(
             summary=summary,
@@ -47,6 +51,13 @@ def write_report(path: str, summary: dict[str, Any], driver: Driver, plan: Plan)
         )
     )
     Location.parse(path).write(page.encode(errors="replace"))
+
+
+def _shown(value: Any) -> Any:
+    """Text from a corpus must not be able to reorder or hide what the page says."""
+    if not isinstance(value, str):
+        return value
+    return _CONTROLS.sub(lambda match: printable(match[0]), value)
 
 
 def _size_against_quality(summary: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turn what the user asked for into a job, its files and its output, or say what is wrong."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,15 +12,21 @@ from tokenmill.core.model_file import ModelFile, open_model
 from tokenmill.core.settings import EmbedSettings
 from tokenmill.errors import RequestError
 from tokenmill.io.columns import settle_reading
-from tokenmill.io.inputs import InputFile, find_inputs
+from tokenmill.io.corpus import Source, decode_schema
+from tokenmill.io.discovery import Inputs, find_inputs
+from tokenmill.io.formats.delimited import DIALECT
+from tokenmill.io.inputs import InputFile
 from tokenmill.io.memory import as_paths, read_memory
+from tokenmill.io.readers import format_of
 from tokenmill.io.reading import Reading
 from tokenmill.io.store import Store
 from tokenmill.job import Job, kind_of_work, make_job, requested_precision
-from tokenmill.options import Options
+from tokenmill.options import DECLARATIONS, Options, flag
 from tokenmill.progress import Progress
 from tokenmill.scheduler.crew import cluster_address
 from tokenmill.scheduler.precision import choose
+
+_SKIPPED_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -29,14 +36,28 @@ class Request:
     models: list[ModelFile]
     files: list[InputFile]
     options: Options
+    skipped: dict[str, str]  # files that were left out, with the reason
 
     @property
     def threads(self) -> int:
         return self.options.threads or machine.cpus()
 
-    def describe_input(self) -> dict[str, Any]:
+    def describe_input(self, sources: Sequence[Source] = ()) -> dict[str, Any]:
         """The part of a summary that says what was read."""
-        return {"column": self.job.reading.column}
+        reading = self.job.reading
+        dialects = set()
+        for source in sources:
+            metadata = decode_schema(source.schema).metadata or {}
+            dialects.add(metadata.get(DIALECT, b""))
+        skipped = sorted(self.skipped.items())[:_SKIPPED_LISTED]
+        return {
+            "column": reading.column,
+            "template": reading.template,
+            "input_type": reading.input_type,
+            "dialects": [json.loads(dialect) for dialect in sorted(dialects) if dialect],
+            "skipped_files": len(self.skipped),
+            "skipped": [{"file": name, "reason": reason} for name, reason in skipped],
+        }
 
     def with_chosen_arithmetic(self) -> Job:
         precision = requested_precision(self.job.task, self.options)
@@ -53,8 +74,6 @@ def make_request(
     options: Options,
     progress: Progress,
 ) -> Request:
-    if options.column is not None and options.template is not None:
-        raise RequestError("Give --column or --template, not both.")
     if task == "rerank" and not options.query_column:
         raise RequestError("rerank needs --query-column.")
     if options.report and not (
@@ -65,7 +84,10 @@ def make_request(
             f"--report needs a .html name in a folder that exists, not {options.report}."
         )
     paths = as_paths(data)
-    files = find_inputs(paths, [store.folder, store.output], progress.note) if paths else []
+    inputs = Inputs()
+    if paths:
+        inputs = find_inputs(paths, [store.folder, store.output], options.format is not None)
+    files = inputs.files
     if not options.dry_run:
         store.check_ownership()
 
@@ -87,7 +109,13 @@ def make_request(
         text_unit=options.text_unit or ("file" if whole_files else "line"),
         header=options.header is not False,
         verbatim=options.protocol == "llama.cpp",
+        format=options.format,
+        delimiter=options.delimiter,
+        quote=options.quote,
+        encoding=options.encoding,
+        keep=None if options.keep is None else tuple(options.keep),
     )
+    _check_file_options(files, reading, options)
     if paths:
         reading = settle_reading(files, reading)
     else:
@@ -95,7 +123,21 @@ def make_request(
         files = [InputFile(None, table.nbytes, 0, table)]
     job, origins = make_job(task, models, options, reading)
     _check_npy(job, store, options)
-    return Request(job, origins, models, files, options)
+    if inputs.skipped:
+        name, reason = min(inputs.skipped.items())
+        progress.note(f"Leaving out {len(inputs.skipped):,} file(s), such as {name} ({reason}).")
+    return Request(job, origins, models, files, options, inputs.skipped)
+
+
+def _check_file_options(files: Sequence[InputFile], reading: Reading, options: Options) -> None:
+    present = {format_of(file, reading) for file in files}
+    for name in options.given():
+        formats = DECLARATIONS[name].formats
+        if formats and present.isdisjoint(formats):
+            raise RequestError(
+                f"{flag(name)} is for {', '.join(formats)} files, and the input has none; "
+                "leave it out."
+            )
 
 
 def _check_npy(job: Job, store: Store, options: Options) -> None:
@@ -114,6 +156,8 @@ def _check_npy(job: Job, store: Store, options: Options) -> None:
             "A .npy output holds one vector for each row; use a folder, .parquet or .jsonl "
             "for this job."
         )
+    if options.keep:
+        raise RequestError("A .npy output holds only vectors; leave out --keep.")
     whole_numbers = {"int8": range(-128, 128), "binary": range(256)}.get(settings.dtype)
     if options.fill is not None and whole_numbers and options.fill not in whole_numbers:
         raise RequestError(f"--fill {options.fill} does not fit --dtype {settings.dtype}.")

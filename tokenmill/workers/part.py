@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import NULL
-from tokenmill.io.columns import conform
 from tokenmill.io.records import as_text
+from tokenmill.io.schemas import conform
 from tokenmill.workers.shard import ShardRows
 from tokenmill.workers.tasks.base import PARENT, Task, numbers
 from tokenmill.workers.tasks.compare import SAMPLED_VECTORS
@@ -22,6 +22,9 @@ _COMMON_FIELDS = {
     "n_tokens": pa.int64(),
 }
 _ROW_GROUP_BYTES = 4 << 20
+# A kept value past both limits is not copied to every chunk, which would be quadratic.
+_LARGE_VALUE_BYTES = 4 << 10
+_MOST_BYTES_IN_COPIES = 1 << 20
 
 
 def output_schema(task: Task, kept: pa.Schema) -> pa.Schema:
@@ -85,9 +88,12 @@ class PartBuilder:
         )
 
     def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.Array:
-        job, column = self.task.job, self._inputs[name]
-        if not (job.chunked and name == job.reading.column and job.reading.input_type == "text"):
+        job = self.task.job
+        column = self._inputs[name]
+        if not job.chunked:
             return column.take(rows)
+        if name != job.reading.column or job.reading.input_type != "text":
+            return _beside_chunks(column, rows)
         # Only a row without chunk text keeps its own: a copy for each chunk would be quadratic.
         chunks = table[CHUNK_TEXT].combine_chunks()
         missing = chunks.is_null()
@@ -118,3 +124,14 @@ class PartBuilder:
             ]
             self.totals.add(Totals(worst=ranked))
         return row_count, tokens
+
+
+def _beside_chunks(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
+    """Each chunk's value. A large one stands only beside its row's first chunk."""
+    left_out = np.zeros(len(rows), bool)
+    _, firsts, counts = np.unique(rows, return_index=True, return_counts=True)
+    for first, count in zip(firsts[counts > 1], counts[counts > 1], strict=True):
+        size = column.slice(rows[first], 1).nbytes
+        if size > _LARGE_VALUE_BYTES and size * count > _MOST_BYTES_IN_COPIES:
+            left_out[first + 1 : first + count] = True
+    return column.take(pa.array(rows, mask=left_out))
