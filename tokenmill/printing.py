@@ -67,13 +67,12 @@ def _overview(summary: Summary) -> Iterator[str]:
     precision = f"Precision: {summary['precision']}"
     accuracy = summary["accuracy"] or {}
     if "likelihood_kept" in accuracy:
-        precision += f" (expected to add {1 - accuracy['likelihood_kept']:.2%} to the perplexity)"
+        rise = 1 - accuracy["likelihood_kept"]
+        precision += f" (expected to add {rise:.2%} to the corpus's perplexity; rows vary more)"
     elif accuracy:
         subject = "fast was refused: its" if summary["precision"] == "high" else "its"
-        precision += (
-            f" ({subject} cosine with high is {accuracy['mean_cosine']:.5f} on average, "
-            f"{accuracy['worst_cosine']:.5f} at worst)"
-        )
+        cosine = accuracy["mean_cosine"]
+        precision += f" ({subject} mean cosine with high on built-in texts is {cosine:.5f})"
     windows = (
         f" Context {summary['context']:,}, stride {summary['stride']:,}."
         if "protocol" in summary

@@ -6,6 +6,7 @@ it calls. Where the marks come out, less their own length, are places in the rea
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,17 +31,17 @@ class TurnFinder:
     def __init__(self, render: Render, secret: str) -> None:
         self._render = render
         self._secret = secret
-        self._mark_pattern = re.compile(self._mark(r"(start|end|call)", r"(\d+)"))
+        self._mark_pattern = re.compile(self._mark(r"(start|end|firstcall|lastcall)", r"(\d+)"))
         self._control_pattern = re.compile(f"\x02{secret}\\d+\x03")  # as the splitter marks one
 
     def find(self, chat: Chat, text: str) -> list[Span]:
         """Each turn, up to the control token that ends it. Spans may overlap."""
         marked = [self._marked(message, index) for index, message in enumerate(chat.messages)]
-        marks = self._places(self._render(chat._replace(messages=marked), False), text)
+        marks = self._places(chat._replace(messages=marked), text)
         spans = []
         start = None
-        # A place inside each turn that must be found by its edges, by the message's index.
-        inside: dict[int, int] = {}
+        # Places inside each turn that must be found by its edges, by message and then by mark.
+        inside: dict[int, dict[str, int]] = defaultdict(dict)
         for name, index, place in marks:
             if name == "start":
                 start = place
@@ -48,19 +49,31 @@ class TurnFinder:
                 spans.append((start, place))
                 start = None
             else:  # a call, or words whose start the template cut off with their reasoning
-                inside.setdefault(index, place)  # a tool may be named again, with its reply
+                inside[index].setdefault(name, place)  # a tool may be named again, with its reply
         if start is not None:
             raise RowError(_NOT_FOUND)
 
         edges: dict[str, _Edges] = {}  # by the role that speaks before, on which they can depend
         previous_end = 0
-        for index, place in inside.items():
+        for index, places in inside.items():
             role = chat.messages[index - 1]["role"]
             if role not in edges:
                 edges[role] = self._edges(chat, index)
-            spans.append(_span_around(text, place, edges[role], previous_end))
+            spans.append(_span_around(text, sorted(places.values()), edges[role], previous_end))
             previous_end = spans[-1][1]
+        if inside:
+            self._refuse_other_speakers(chat, text, spans)
         return spans
+
+    def _refuse_other_speakers(self, chat: Chat, text: str, spans: list[Span]) -> None:
+        """Edges are learnt from one turn, and an unusual template may not keep to them."""
+        marked = [dict(message) for message in chat.messages]
+        for index, message in enumerate(marked):
+            if message["role"] not in ASSISTANT_ROLES and isinstance(message.get("content"), str):
+                message["content"] = self._bracketed(message["content"], index)
+        for _, _, place in self._places(chat._replace(messages=marked), text):
+            if any(start < place < end for start, end in spans):
+                raise RowError(_NOT_FOUND)
 
     def _mark(self, name: str, index: int | str) -> str:
         return f"~{self._secret}{name}{index}~"
@@ -78,8 +91,10 @@ class TurnFinder:
             ]
         calls = message.get("tool_calls")
         if calls and isinstance(calls, list):
-            last_call = _marked_call(calls[-1], self._mark("call", index))
-            marked["tool_calls"] = [*calls[:-1], last_call]
+            calls = list(calls)
+            calls[0] = _marked_call(calls[0], self._mark("firstcall", index))
+            calls[-1] = _marked_call(calls[-1], self._mark("lastcall", index))
+            marked["tool_calls"] = calls
         return marked
 
     def _bracketed(self, text: str, index: int) -> str:
@@ -88,8 +103,9 @@ class TurnFinder:
         end = self._mark("end", index)
         return _WORDS.sub(lambda match: start + match[0] + end, text, count=1)
 
-    def _places(self, marked_text: str, text: str) -> list[tuple[str, int, int]]:
+    def _places(self, marked: Chat, text: str) -> list[tuple[str, int, int]]:
         """Each mark's name, its message's index, and its place in `text`."""
+        marked_text = self._render(marked, False)
         if self._mark_pattern.sub("", marked_text) != text:
             raise RowError(_NOT_FOUND)
         places = []
@@ -124,13 +140,13 @@ def _marked_call(call: Any, mark: str) -> Any:
     return call
 
 
-def _span_around(text: str, place: int, edges: _Edges, previous_end: int) -> Span:
-    opener = text.rfind(edges.opener, previous_end, place)
-    end = text.find(edges.closer, place)
+def _span_around(text: str, places: list[int], edges: _Edges, previous_end: int) -> Span:
+    opener = text.rfind(edges.opener, previous_end, places[0])
+    end = text.find(edges.closer, places[-1])
     if opener < 0 or end < 0:
         raise RowError(_NOT_FOUND)
     start = opener + len(edges.opener)
-    header = _common_start(edges.header, text[start:place])
+    header = _common_start(edges.header, text[start : places[0]])
     return start + len(header), end
 
 

@@ -86,7 +86,7 @@ def _decoded_bytes(table: pa.Table | pa.RecordBatch) -> int:
 
 def _resized(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:
     """The same rows, in pieces."""
-    held = [schema.empty_table()]
+    held = [pa.Table.from_batches([], schema)]
     rows = 0
     size = 0.0
     for table in tables:

@@ -74,7 +74,7 @@ def _refuse_other_files(head: bytes, reading: Reading) -> None:
 
 def _refuse_unnamed_tables(head: bytes, reading: Reading) -> None:
     """Where nothing names the format, a file is lines of text only if it can be nothing else."""
-    lines = head.splitlines()[:-1] or [head]
+    lines = head.split(b"\n")[:-1]  # the last may be cut
     problem = None
     if b"\0" in head and not reading.encoding:
         problem = "it is not text"
