@@ -85,6 +85,8 @@ RERANKERS = [
 def test_rerankers_match_the_original_and_cut_pairs_as_it_does(source):
     queries, documents = zip(*INPUTS["pairs"], strict=True)
     options = {"precision": "exact", "max_tokens": 360 if "qwen3" in source else 24}
+    if source == "qwen3-reranker":  # its folder describes a plain language model
+        options["rerank_style"] = "qwen3"
     scores = tokenmill.load(TINY / source, **options).rerank(queries, documents)
     np.testing.assert_allclose(
         scores, expected(source.removesuffix(".gguf"))["scores"], atol=1e-4, rtol=0

@@ -2,22 +2,36 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+
+from tokenmill.core import machine
 from tokenmill.core.model_file import ModelFile
+from tokenmill.core.models.weights import not_finite
 from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.core.text.vocabulary import kind_of, split_name
 from tokenmill.errors import RequestError, RowError
-from tokenmill.options import Options
+from tokenmill.options import DECLARATIONS, Options, flag
 from tokenmill.resolve import Resolver
+
+_TASKS = ("embed", "perplexity", "rerank")
+_FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
+_ROWS_AT_ONCE = 1024
 
 
 def tokenize(
     model: ModelFile, value: Any, options: Options, special: bool = True
 ) -> dict[str, Any]:
-    settings = Resolver(model, options).text()
+    resolver = Resolver(model, options)
+    settings = resolver.text()
+    resolver.refuse_unused_text_options()
     if not special:
+        if options.add_bos or options.add_eos:
+            raise RequestError("Give --no-special, or --add-bos and --add-eos, not both.")
         settings = replace(
             settings, special=replace(settings.special, add_bos=False, add_eos=False)
         )
@@ -78,23 +92,66 @@ def inspect(model: ModelFile, options: Options) -> dict[str, Any]:
         "context_length": transformer.context_length,
     }
     facts["pooling"] = options.pooling or resolver.stored_pooling()
-    ranks = transformer.classifier or facts["pooling"] == "rank"
-    purpose = (
-        "rerank"
-        if ranks
-        else "perplexity"
-        if transformer.output and not facts["pooling"]
-        else "embed"
-    )
-    for task in ("embed", "perplexity", "rerank"):
-        own = Resolver(model, options)
+    for task in _TASKS:
+        tasks[task] = _inspect_task(model, options, task)
+    purpose = _purpose(model, options, facts["pooling"])
+    if "refused" in tasks[purpose]:
+        problems.append(tasks[purpose]["refused"])
+    _refuse_unused_options(model, options, tasks, purpose)
+    checks: list[Callable[[], object]] = [
+        lambda: machine.check_fit(model.size, 1),
+        lambda: _check_weights(model),
+    ]
+    if purpose == "perplexity" and facts["chat_template"]:
+        checks.append(lambda: Tokenizer(model, text).chat.check())
+    for check in checks:
         try:
-            tasks[task] = {"settings": asdict(own.task(task)[1]), "origins": own.origins}
+            check()
         except RequestError as error:
-            tasks[task] = {"refused": str(error)}
-            problems += [str(error)] if task == purpose else []
+            problems.append(str(error))
     return facts | {
         "tasks": tasks,
         "origins": resolver.origins,
         "problems": list(dict.fromkeys(problems)),
     }
+
+
+def _inspect_task(model: ModelFile, options: Options, task: str) -> dict[str, Any]:
+    given = options.given()
+    own = {name: value for name, value in given.items() if task in DECLARATIONS[name].tasks}
+    resolver = Resolver(model, Options(**own))
+    try:
+        return {"settings": asdict(resolver.task(task)[1]), "origins": resolver.origins}
+    except RequestError as error:
+        return {"refused": str(error)}
+
+
+def _purpose(model: ModelFile, options: Options, pooling: str | None) -> str:
+    """The task that the model was made for, or that the options ask for."""
+    if options.rerank_style or "tokenmill.score_tokens" in model.file.metadata:
+        return "rerank"
+    has_pipeline = "tokenmill.pooling" in model.file.metadata
+    if pooling == "rank" or (model.transformer.classifier and not has_pipeline):
+        return "rerank"
+    return "perplexity" if model.transformer.output and not pooling else "embed"
+
+
+def _refuse_unused_options(
+    model: ModelFile, options: Options, tasks: dict[str, Any], purpose: str
+) -> None:
+    shown = {purpose} | {task for task, found in tasks.items() if "settings" in found}
+    for name in options.given():
+        if shown.isdisjoint(DECLARATIONS[name].tasks):
+            raise RequestError(
+                f"{flag(name)} applies to no task that {model.label} can do; leave it out."
+            )
+
+
+def _check_weights(model: ModelFile) -> None:
+    """A job finds these faults only as it packs the weights."""
+    for name, tensor in model.file.tensors.items():
+        # Of a quantised tensor, one slice shows whether its type can be read. All would be slow.
+        rows = len(tensor.data) if tensor.type in _FLOAT_TYPES else 1
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            if not np.isfinite(tensor.floats(slice(start, start + _ROWS_AT_ONCE))).all():
+                raise not_finite(name)

@@ -10,7 +10,7 @@ from typing import Any
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.samples import sample_texts
-from tokenmill.core.settings import EmbedSettings, ScoreSettings, TaskSettings
+from tokenmill.core.settings import EmbedSettings, RankSettings, ScoreSettings, TaskSettings
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
 from tokenmill.errors import RequestError
 from tokenmill.io.corpus import Sizing, digest
@@ -32,6 +32,7 @@ class ModelRef:
     sha256: str
     size: int
     arithmetic: Arithmetic
+    source_sha256: str  # of the folder, if the file was converted from one
 
     def open(self) -> ModelFile:
         return ModelFile([Path(path) for path in self.paths], self.label)
@@ -90,11 +91,18 @@ class Job:
             "add_eos": special.add_eos,
             "parse_special": self.text.parse_special,
             "limit": options.limit,
-            **asdict(self.reading),
-            **{
-                f"rerank_{k}" if k == "template" else k: v for k, v in asdict(self.settings).items()
-            },
+            **self.reading.fingerprint(),
+            **self._settings_by_option(),
         }
+
+    def _settings_by_option(self) -> dict[str, Any]:
+        settings = asdict(self.settings)
+        if isinstance(self.settings, RankSettings):
+            settings["rerank_template"] = settings.pop("template")
+            settings["rerank_style"] = settings.pop("style")
+            del settings["answers"]  # they follow from the model and the style
+        settings.pop("cut_from_unit", None)  # from the model, normalize and dimensions
+        return settings
 
 
 def tokenizer_identity(text: TextSettings) -> str | None:
@@ -141,13 +149,13 @@ def make_job(
         kind_of_work(task, models, options),
         replace(options, input_type=reading.input_type),
     )
+    if reading.input_type != "text" and kind == "rerank":
+        raise RequestError("rerank reads two columns of text.")
     resolver = Resolver(models[0], options)
     text, settings = resolver.task(kind)
     if not resolver.given_ids:
         tokenizer = Tokenizer(models[0], text)
         _ = tokenizer.chat if reading.input_type == "chat" else tokenizer.splitter
-    if reading.input_type != "text" and kind == "rerank":
-        raise RequestError("rerank reads two columns of text.")
     if isinstance(settings, ScoreSettings):
         if reading.input_type == "chat" and (settings.joined or reading.second_column):
             raise RequestError(
@@ -176,6 +184,7 @@ def make_job(
             m.sha256,
             m.size,
             Arithmetic("high"),
+            m.source_sha256,
         )
         for m in models
     )
@@ -212,8 +221,9 @@ def _check_comparable(
             forced: dict[str, Any] = {
                 "pooling": settings.pooling,
                 "max_tokens": settings.max_tokens,
-                "add_bos": text.special.add_bos,
-                "add_eos": text.special.add_eos,
                 "prompt_name": None,
             }
+            if not Resolver(other, options).given_ids:
+                forced["add_bos"] = text.special.add_bos
+                forced["add_eos"] = text.special.add_eos
             Resolver(other, replace(options, **forced)).task("embed")

@@ -1,13 +1,14 @@
 """Settle a task's settings from the options and the model, and stop what would be quietly wrong."""
 
-import json
-import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import tokenizers
 
+from tokenmill.core import qwen3_reranker
 from tokenmill.core.gguf_file import Strings
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.settings import (
@@ -17,6 +18,7 @@ from tokenmill.core.settings import (
     ScoreSettings,
     TaskSettings,
 )
+from tokenmill.core.text.pairs import template_parts
 from tokenmill.core.text.special import Special, special_from_gguf, special_from_pipeline
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
 from tokenmill.errors import RequestError, RowError
@@ -24,8 +26,21 @@ from tokenmill.options import Options, flag
 
 T = TypeVar("T")
 _POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_PARSING_PROTOCOLS = ("hf", "lm-eval")  # their originals read control tokens in the text
 _PIPELINE, _FILE, _DEFAULT = "the model's pipeline", "the model's file", "the default"
 _LONGEST_DOCUMENT_CONTEXT, _LLAMA_CPP_CONTEXT = 2048, 512
+
+
+def stored_rank_options(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that give a rerank job's prompt and style again."""
+    options = {name: fingerprint.get(name) for name in ("prompt", "rerank_style")}
+    if "rerank_style" not in fingerprint:  # an older manifest has both only in its template
+        parts = qwen3_reranker.split_at_instruction(fingerprint["rerank_template"] or "")
+        if parts:
+            options["prompt"] = parts[1]
+        if parts and qwen3_reranker.TEMPLATE.startswith(parts[0]):
+            options["rerank_style"] = qwen3_reranker.STYLE
+    return {name: value for name, value in options.items() if value is not None}
 
 
 class Resolver:
@@ -52,13 +67,33 @@ class Resolver:
 
     def task(self, kind: str) -> tuple[TextSettings, TaskSettings]:
         text = self.text()
+        self.refuse_unused_text_options()
         if kind == "perplexity":
             scoring = self.scoring(text.special)
-            parse = text.parse_special or scoring.protocol in ("hf", "lm-eval")
+            parse = text.parse_special or scoring.protocol in _PARSING_PROTOCOLS
             return replace(
                 text, special=replace(text.special, add_eos=False), parse_special=parse
             ), scoring
         return text, self.embedding(text) if kind == "embed" else self.ranking(text)
+
+    def refuse_unused_text_options(self) -> None:
+        """Token ids are used as they are given, and so are those of a tokenizer function."""
+        options = self.options
+        if not self.given_ids:
+            return
+        unused = ["add_eos", "parse_special"]
+        if options.protocol != "llama.cpp":  # which starts each window with BOS
+            unused.append("add_bos")
+        spells_tokens = isinstance(options.tokenizer, str) and (options.per_token or options.report)
+        if options.input_type == "ids" and not spells_tokens:
+            unused.append("tokenizer")
+        given = "token ids" if options.input_type == "ids" else "a tokenizer function's ids"
+        for name in unused:
+            if getattr(options, name):
+                raise RequestError(
+                    f"{flag(name)} does not apply to {given}, which are used as they are; "
+                    "leave it out."
+                )
 
     def text(self) -> TextSettings:
         special, replacement, origin = special_from_gguf(self.file), self.options.tokenizer, _FILE
@@ -70,7 +105,9 @@ class Resolver:
                 raise RequestError(f"Cannot read the tokenizer {path}: {error}.") from None
             own = special_from_pipeline(pipeline, special.bos, special.eos)
             if own.add_bos or own.add_eos:
-                special, origin = own, "--tokenizer"
+                takes_segments = self.file.get("tokenmill.pair_segments", bool, True)
+                special = replace(own, pair_segments=own.pair_segments and takes_segments)
+                origin = "--tokenizer"
         special = replace(
             special,
             add_bos=self._pick("add_bos", (special.add_bos, origin)),
@@ -103,15 +140,7 @@ class Resolver:
         )
 
     def prompts(self) -> dict[str, str]:
-        try:
-            return {
-                name: text or ""
-                for name, text in json.loads(self._stored("prompts", str)[0] or "{}").items()
-            }
-        except (ValueError, AttributeError):
-            raise RequestError(
-                "The model's stored prompts are damaged; convert it again."
-            ) from None
+        return self.model.prompts
 
     def _prompt(self) -> str:
         options = self.options
@@ -133,6 +162,7 @@ class Resolver:
 
     def embedding(self, text: TextSettings) -> EmbedSettings:
         model, options = self.model.transformer, self.options
+        self._refuse_unseen_files()
         pooling = self._pick(
             "pooling", (self.stored_pooling(), _PIPELINE if self._faithful else _FILE)
         )
@@ -161,17 +191,21 @@ class Resolver:
             )
         self._check_edges(pooling, text.special)
         width = model.vector_width
+        normalize, dimensions, cut_from_unit = self._vector_shape(width)
         settings = EmbedSettings(
             pooling=pooling,
-            normalize=self._pick("normalize", self._stored("normalize", bool), (True, _DEFAULT)),
+            normalize=normalize,
             max_tokens=self._max_tokens(),
             long=options.long or "truncate",
             overlap=options.overlap or 0,
             prompt=self._prompt(),
             pool_prompt=self._stored("pool_prompt", bool)[0] is not False,
-            dimensions=self._pick("dimensions", self._stored("dimensions", int), (width, _FILE)),
+            dimensions=dimensions,
             dtype=options.dtype or "float32",
+            cut_from_unit=cut_from_unit,
         )
+        if settings.long == "truncate":
+            self._refuse_left_truncation("choose --long error, chunk or average")
         if not 0 < settings.dimensions <= width:
             raise RequestError(
                 f"--dimensions {settings.dimensions} is more than the model's {width}."
@@ -182,7 +216,7 @@ class Resolver:
             raise RequestError("--long average needs a pooling other than none.")
         taken = text.special.add_bos + text.special.add_eos + settings.overlap
         if settings.prompt and not self.given_ids:
-            prompt = Tokenizer(self.model, text).tokenize([settings.prompt])[0]
+            prompt = Tokenizer(self.model, text).tokenize([""], settings.prompt)[0]
             if isinstance(prompt, RowError):
                 raise RequestError(f"The prompt cannot be used: {prompt}.")
             taken += len(prompt.framed.body)
@@ -192,6 +226,33 @@ class Resolver:
                 f"tokens, prompt and overlap, which take {taken}."
             )
         return settings
+
+    def _vector_shape(self, width: int) -> tuple[bool, int, bool]:
+        """Whether vectors have unit length, their width, and whether they are cut from unit ones.
+
+        sentence-transformers cuts to a stored truncate_dim last, and does not normalise again.
+        """
+        normalize = self._pick("normalize", self._stored("normalize", bool), (True, _DEFAULT))
+        stored = self._stored("dimensions", int)[0]
+        if stored is not None and stored >= width:
+            stored = None
+        dimensions = self._pick("dimensions", (stored, _PIPELINE), (width, _FILE))
+        if dimensions != stored or not self._stored("normalize", bool)[0]:
+            return normalize, dimensions, False
+        if self.options.normalize is None and self.options.dimensions is None:
+            normalize = False
+        return normalize, dimensions, not normalize
+
+    def _refuse_unseen_files(self) -> None:
+        if self.model.folder:
+            self.model.folder.refuse_unseen()
+
+    def _refuse_left_truncation(self, mend: str) -> None:
+        if side := self._stored("truncation_side", str)[0]:
+            raise RequestError(
+                f"{self.model.label} cuts long rows on the {side} (its truncation_side), which is "
+                f"not implemented; {mend}."
+            )
 
     def _check_edges(self, pooling: str, special: Special) -> None:
         if self.given_ids or (self._faithful and pooling == self.stored_pooling()):
@@ -220,6 +281,11 @@ class Resolver:
                 "tokenmill embed."
             )
         protocol = options.protocol or "document"
+        if options.parse_special is False and protocol in _PARSING_PROTOCOLS:
+            raise RequestError(
+                f"The {protocol} protocol always reads control tokens in the text; leave out "
+                "--no-parse-special, or use --protocol document."
+            )
         usual = {"document": _LONGEST_DOCUMENT_CONTEXT, "llama.cpp": _LLAMA_CPP_CONTEXT}.get(
             protocol, model.context_length
         )
@@ -263,6 +329,80 @@ class Resolver:
         )
 
     def ranking(self, text: TextSettings) -> RankSettings:
+        if self.given_ids:
+            raise RequestError("rerank reads two columns of text, with a vocabulary.")
+        model = self.model.transformer
+        tokenizer = Tokenizer(self.model, text)
+        style: str | None = self._pick("rerank_style")
+        template = self.file.get("tokenizer.chat_template.rerank", str)
+        answers = None
+        if style:
+            answers = self._qwen3_answers(tokenizer)
+            template = qwen3_reranker.TEMPLATE
+        elif model.decoder and not (template and model.classifier):
+            raise self._unknown_reranker()
+        if answers is None:
+            self._check_head()
+        if template:
+            settings = self._template_ranking(template)
+        else:
+            settings = self._pair_ranking(text.special)
+        settings = replace(settings, style=style, answers=answers)
+        try:
+            prompt = tokenizer.marked("", settings.prompt or "")
+        except RowError as error:
+            raise RequestError(f"The prompt cannot be used: {error}.") from None
+        fixed = template_parts(tokenizer, settings) if template else (prompt,)
+        taken = sum(len(ids) for ids in tokenizer.splitter.split(fixed))
+        if settings.max_tokens < taken + 6:
+            raise RequestError(
+                f"--max-tokens {settings.max_tokens} leaves no room for a query and a document."
+            )
+        return settings
+
+    def _unknown_reranker(self) -> RequestError:
+        """A decoder's files may say how it scores, but only Qwen3-Reranker's way is implemented."""
+        model = self.model.transformer
+        if self._stored("score_tokens", np.ndarray)[0] is not None:
+            cause = "scores by a LogitScore module and its own template, which is not implemented"
+        elif model.classifier:
+            cause = "has no rerank template for its classifier head, so its input is unknown"
+        else:
+            cause = "has no classifier head, so it cannot rerank"
+        mend = "use a reranker's hub id or folder"
+        if model.architecture == "qwen3":
+            mend = "if it is a copy or a fine-tune of Qwen3-Reranker, pass --rerank-style qwen3"
+        return RequestError(f"{self.model.label} {cause}; {mend}.")
+
+    def _qwen3_answers(self, tokenizer: Tokenizer) -> tuple[int, int] | None:
+        """The tokens for yes and no, unless the model has a head that scores in their place."""
+        model = self.model.transformer
+
+        def refusal(cause: str) -> RequestError:
+            return RequestError(
+                f"--rerank-style qwen3 does not apply to {self.model.label}, which {cause}; "
+                "leave it out."
+            )
+
+        if model.architecture != "qwen3":
+            raise refusal(f"has the architecture {model.architecture}")
+        if self.stored_pooling() not in (None, "rank"):
+            raise refusal("is an embedding model")
+        splitter = tokenizer.splitter
+        yes, no = map(splitter.token_of, qwen3_reranker.ANSWERS)
+        has_turns = all(token in splitter.controls for token in qwen3_reranker.TURN_TOKENS)
+        if yes is None or no is None or max(yes, no) >= model.vocabulary_size or not has_turns:
+            raise refusal("lacks that model's tokens")
+        scored = self._stored("score_tokens", np.ndarray)[0]
+        if scored is not None and scored.tolist() != [yes, no]:
+            raise refusal("scores another true_token_id or false_token_id than yes and no")
+        if model.classifier:
+            return None
+        if model.output is None:
+            raise refusal("has no language-model head")
+        return yes, no
+
+    def _check_head(self) -> None:
         model, label = self.model.transformer, self.model.label
         if not model.classifier:
             raise RequestError(
@@ -278,24 +418,52 @@ class Resolver:
         outputs = model.classifier[-1].matrix.width
         if outputs != 1 and (outputs != 2 or not stored or stored.decode() != ["yes", "no"]):
             raise RequestError(f"{label} has {outputs} outputs, and a reranker has one score.")
-        pooling = self._pick("pooling", (model.classifier_pooling or None, _FILE))
+
+    def _rank_prompt(self) -> str | None:
+        name = self._stored("default_prompt_name", str)[0]
+        default: str | None = self.prompts().get(name) or None
+        if self._stored("pooling", str)[0]:  # an embedding pipeline's prompts are not for pairs
+            default = None
+        return self._pick("prompt", (default, f"the model's {name} prompt"))
+
+    def _takes_no_instruction(self) -> RequestError:
+        return RequestError(f"{self.model.label} takes no instruction; leave out --prompt.")
+
+    def _template_ranking(self, template: str) -> RankSettings:
+        options = self.options
+        if options.add_eos or options.pooling not in (None, "last"):
+            raise RequestError(
+                f"{self.model.label} scores the last token of its template; leave out "
+                f"{'--add-eos' if options.add_eos else '--pooling'}."
+            )
+        before_document, found, _ = template.partition("{document}")
+        if not found or before_document.count("{query}") != 1:
+            raise RequestError(
+                f"The rerank template of {self.model.label} is not implemented: it needs one "
+                "{query} before its {document}."
+            )
+        prompt = self._rank_prompt()
+        if prompt is not None and not qwen3_reranker.split_at_instruction(before_document):
+            raise self._takes_no_instruction()
+        limit = self._max_tokens()
+        if options.rerank_style and not options.max_tokens and limit > qwen3_reranker.MAX_TOKENS:
+            limit = self._pick("max_tokens", (qwen3_reranker.MAX_TOKENS, "--rerank-style"))
+        return RankSettings(self._pick("pooling", ("last", _FILE)), limit, template, prompt)
+
+    def _pair_ranking(self, special: Special) -> RankSettings:
+        label = self.model.label
+        self._refuse_unseen_files()
+        self._refuse_left_truncation("use another reranker")
+        if how := self._stored("unimplemented_pairs", str)[0]:
+            raise RequestError(
+                f"{label} joins a query and a document {how}, which is not implemented."
+            )
+        pooling = self._pick("pooling", (self.model.transformer.classifier_pooling or None, _FILE))
         if pooling not in ("cls", "mean", "last"):
             raise RequestError(
                 f"{label} does not say what its head reads; pass --pooling cls or mean."
             )
-        template = self.file.get("tokenizer.chat_template.rerank", str)
-        if model.decoder and not template:
-            raise RequestError(f"{label} has no rerank template, so its input is unknown.")
-        if (instruction := self.options.prompt) is not None:
-            template, found = re.subn("(?<=<Instruct>: ).*", lambda _: instruction, template or "")
-            if not found:
-                raise RequestError(f"{label} takes no instruction; leave out --prompt.")
-        if not template:
-            self._check_edges(pooling, text.special)
-        limit = self._max_tokens()
-        fixed = len(
-            Tokenizer(self.model, replace(text, parse_special=True)).locate(template or "").ids
-        )
-        if limit < fixed + 6:
-            raise RequestError(f"--max-tokens {limit} leaves no room for a query and a document.")
-        return RankSettings(pooling, limit, template)
+        self._check_edges(pooling, special)
+        if self.options.prompt is not None and not any(self.prompts().values()):
+            raise self._takes_no_instruction()
+        return RankSettings(pooling, self._max_tokens(), None, self._rank_prompt())

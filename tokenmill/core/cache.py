@@ -56,9 +56,13 @@ def _writable(chosen: str) -> Path:
     return Path(chosen).absolute()
 
 
+def entry_name(kind: str, key: object) -> str:
+    return f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.entry"
+
+
 def fetch(kind: str, key: object, label: str, build: Callable[[Path], object]) -> Path:
     """The entry for `key`. If it is missing or damaged, one process calls `build(path)`."""
-    path = directory() / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.entry"
+    path = directory() / entry_name(kind, key)
     if path in _in_use and path.exists():
         return path
     lease = path.with_suffix(".lock").open("ab")

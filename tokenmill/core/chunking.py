@@ -25,7 +25,7 @@ def cut_into_chunks(
         return [Chunk(framed._replace(body=framed.body[a:b]).ids(), None) for a, b in cuts]
 
     text = prompt + str(value)
-    ids, spans, word_starts = tokenizer.locate(text)
+    ids, spans, word_starts = tokenizer.locate(str(value), prompt)
     if error := tokenizer.out_of_range(ids):
         raise error
     lead = int((spans[:, 1] <= len(prompt)).sum()) if prompt else 0

@@ -82,9 +82,16 @@ class Embedder:
         self.engine, self.tokenizer, self.settings = engine, tokenizer, settings
         self._skipped = 0
         if settings.prompt and not settings.pool_prompt and settings.pooling != "none":
-            prompt = tokenizer.tokenize([settings.prompt])[0]
+            prompt = tokenizer.tokenize([""], settings.prompt)[0]
             assert isinstance(prompt, Tokenized)
-            self._skipped = len(prompt.framed.start) + len(prompt.framed.body)
+            # sentence-transformers takes a last control token for the row's end, and pools it.
+            ids = prompt.framed.ids()
+            ends_in_control = len(prompt.framed.end) or self._is_control(ids[-1:])
+            self._skipped = len(ids) - bool(ends_in_control)
+
+    def _is_control(self, ids: np.ndarray) -> bool:
+        has_vocabulary = self.tokenizer.is_text(self.settings.prompt)
+        return has_vocabulary and any(map(self.tokenizer.splitter.is_control, ids.tolist()))
 
     def embed(self, values: Sequence[Any], model: int = 0) -> Embedded:
         settings, transformer = self.settings, self.engine.transformers[model]
@@ -93,6 +100,8 @@ class Embedder:
             pooled_positions(chunk.ids, settings.pooling, self._skipped) for chunk in pieces.chunks
         ]
         vectors = pool(self.engine, transformer, sequences, settings.pooling, transformer.dense)
+        if settings.cut_from_unit:
+            vectors = unit_length(vectors)
         vectors = vectors[:, : settings.dimensions]
         rows, n_tokens = np.array(pieces.rows, int), np.array([len(s.ids) for s in sequences], int)
         result = Embedded(

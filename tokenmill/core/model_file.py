@@ -1,37 +1,53 @@
-"""Find the GGUF that a MODEL argument names, downloading and converting it if need be."""
+"""Open the GGUF that a MODEL argument names, converting it first if need be."""
 
-import hashlib
+import json
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenmill.core import cache
+from tokenmill.core.damage import refuse_zeroed
 from tokenmill.core.gguf_file import GGUFFile, Strings, split_paths
 from tokenmill.core.models import read_transformer
 from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.source import Source, find_source, sha256_of, stamp
 from tokenmill.core.text.splitter import Splitter
 from tokenmill.core.text.vocabulary import read_spec
-from tokenmill.errors import RequestError
+from tokenmill.errors import JobError, RequestError
 
-_CONVERTER_VERSION = 1
-_HUB_NAME = re.compile(
-    r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w.-]+))?(/(?P<file>.+\.gguf))?"
-)
+_CONVERTER_VERSION = 2
 
 
 class ModelFile:
-    def __init__(self, paths: Sequence[Path], label: str) -> None:
-        self.file, self.label = GGUFFile([path.absolute() for path in paths]), label
+    def __init__(self, paths: Sequence[Path], label: str, folder: Source | None = None) -> None:
+        """`folder` is what the file was converted from."""
+        self.file = GGUFFile([path.absolute() for path in paths])
+        self.label = label
+        self.folder = folder
+        self._stamps = [stamp(path) for path in self.file.paths]
 
     @cached_property
     def transformer(self) -> Transformer:
-        return read_transformer(self.file)
+        transformer = read_transformer(self.file)
+        refuse_zeroed(self.file, self.label)
+        return transformer
 
     @cached_property
     def splitter(self) -> Splitter:
         return Splitter(self.sha256, self.label, lambda: read_spec(self.file))
+
+    @cached_property
+    def prompts(self) -> dict[str, str]:
+        """The prompts that the model stores, by name."""
+        try:
+            stored = json.loads(self.file.get("tokenmill.prompts", str, "{}"))
+            return {name: str(text or "") for name, text in stored.items()}
+        except (ValueError, AttributeError):
+            raise RequestError(
+                "The model's stored prompts are damaged; convert it again."
+            ) from None
 
     @cached_property
     def vocabulary_size(self) -> int:
@@ -40,72 +56,68 @@ class ModelFile:
 
     @cached_property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.file.paths)
+        return sum(part.size for part in self._stamps)
 
     @cached_property
     def sha256(self) -> str:
-        """Of the file, or of its parts joined. It is remembered until a part changes."""
+        """Of the file as it was opened, or of its parts joined."""
+        try:
+            found = sha256_of(self.file.paths, self.label)
+            stamps = [stamp(path) for path in self.file.paths]
+        except FileNotFoundError:
+            raise self._changed() from None
+        if stamps != self._stamps:
+            raise self._changed()
+        return found
 
-        def digest() -> bytes:
-            total = hashlib.sha256()
-            for path in self.file.paths:
-                with path.open("rb") as file:
-                    hashlib.file_digest(file, lambda: total)
-            return total.hexdigest().encode()
+    @cached_property
+    def source_sha256(self) -> str:
+        """Of the files that the user named, whatever the converter makes of them."""
+        return self.folder.sha256() if self.folder else self.sha256
 
-        return cache.fetch_bytes("hash", _stamps(self.file.paths), self.label, digest).decode()
+    def is_same_as(self, stored: Mapping[str, Any]) -> bool:
+        """Whether this is the model that a manifest records."""
+        if stored["sha256"] == self.sha256:
+            return True
+        if "source_sha256" in stored:
+            return bool(stored["source_sha256"] == self.source_sha256)
+        from tokenmill.core.convert.first_version import was_converted_from
+
+        return self.folder is not None and was_converted_from(self.folder, stored)
+
+    def check_unchanged(self) -> None:
+        """The file is mapped, so writing to it changes the weights of a model that is running."""
+        for path, opened in zip(self.file.paths, self._stamps, strict=True):
+            try:
+                now = stamp(path)
+            except FileNotFoundError:
+                continue  # a mapping outlives the file's name
+            written = now.inode == opened.inode and now != opened
+            if written and sha256_of(self.file.paths, self.label) != self.sha256:
+                raise self._changed()
+
+    def _changed(self) -> JobError:
+        return JobError(
+            f"The model {self.label} was overwritten while it was in use; put the same file "
+            "back to resume, or start again with the new one."
+        )
 
 
 def open_model(name: str | os.PathLike[str]) -> ModelFile:
-    label, source = os.fspath(name), find_source(name)
-    if not source.is_dir():
-        return ModelFile(split_paths(source), label)
+    source = find_source(name)
+    if not source.path.is_dir():
+        return ModelFile(split_paths(source.path), source.label)
 
     def convert(path: Path) -> None:
         from tokenmill.core.convert import convert_folder
 
-        convert_folder(source, path, label)
+        convert_folder(source, path)
 
-    suffixes = (".json", ".safetensors", ".txt", ".jinja")
-    files = [
-        p
-        for pattern in ("*", "[0-9]*/*")
-        for p in sorted(source.glob(pattern))
-        if p.suffix in suffixes
-    ]
     try:
-        return ModelFile(
-            [cache.fetch("model", (_stamps(files), _CONVERTER_VERSION), label, convert)], label
-        )
+        key = ([stamp(path) for path in source.files()], source.repo, _CONVERTER_VERSION)
+        converted = cache.fetch("model", key, source.label, convert)
     except OSError as error:
-        raise RequestError(f"Cannot convert {label} into {cache.directory()}: {error}.") from None
-
-
-def find_source(name: str | os.PathLike[str]) -> Path:
-    """A local GGUF file or model folder. A hub model is downloaded once, and then reused."""
-    text = os.fspath(name)
-    path = Path(text).expanduser()
-    if text and path.exists():
-        return path
-    hub = _HUB_NAME.fullmatch(text)
-    if not hub or hub["repo"].endswith(".gguf") or (hub["file"] and Path(path.parts[0]).exists()):
         raise RequestError(
-            f"The model {text} does not exist; give a .gguf file, a folder or a hub id."
-        )
-
-    def download() -> bytes:
-        from tokenmill.core.hub import download
-
-        return os.fsencode(download(hub["repo"], hub["revision"], hub["file"]))
-
-    path = Path(
-        os.fsdecode(
-            cache.fetch_bytes("download", (text, os.environ.get("HF_HOME")), text, download)
-        )
-    )
-    return path if path.exists() else Path(os.fsdecode(download()))
-
-
-def _stamps(paths: list[Path]) -> list[tuple[object, ...]]:
-    stats = [(str(path.resolve()), path.stat()) for path in paths]
-    return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+            f"Cannot convert {source.label} into {cache.directory()}: {error}."
+        ) from None
+    return ModelFile([converted], source.label, source)

@@ -7,8 +7,10 @@ import numpy as np
 
 from tokenmill.core.batch import Tokens
 from tokenmill.core.engine import Engine
+from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.pooling import pool, pooled_positions
 from tokenmill.core.settings import RankSettings
+from tokenmill.core.text.pairs import template_parts
 from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.errors import NOT_FINITE, NULL, RowError
 
@@ -26,6 +28,7 @@ def frame_pairs(
     limit, splitter, special = settings.max_tokens, tokenizer.splitter, tokenizer.special
     results: dict[int, tuple[Tokens, bool] | RowError] = {}
     texts = {}
+    query_prompt = "" if settings.template else settings.prompt or ""
     for index, pair in enumerate(zip(queries, documents, strict=True)):
         try:
             for value in pair:
@@ -33,14 +36,15 @@ def frame_pairs(
                     raise value
                 if not isinstance(value, str):
                     raise RowError(NULL if value is None else "a query or document is not text")
-            texts[index] = [tokenizer.marked(text) for text in pair]
+            texts[index] = [tokenizer.marked(pair[0], query_prompt), tokenizer.marked(pair[1])]
         except RowError as error:
             results[index] = error
 
     if settings.template:  # the end of the template is never cut
-        before, _, after = splitter.mark_controls(settings.template).partition("{document}")
+        before, after = template_parts(tokenizer, settings)
+        opening, _, between = before.rpartition("{query}")  # an instruction may spell that too
         ending = splitter.split([after])[0]
-        filled = [before.replace("{query}", query) + document for query, document in texts.values()]
+        filled = [opening + query + between + document for query, document in texts.values()]
         for index, (ids, _) in zip(texts, splitter.split_heads(filled, limit), strict=True):
             framed = special.frame_once(ids)._replace(end=ending)
             results[index] = (
@@ -65,6 +69,13 @@ def frame_pairs(
     ]
 
 
+def _answer_logits(model: Transformer, states: np.ndarray, answers: tuple[int, int]) -> np.ndarray:
+    """[pair, answer]. No matrix product is used, since its order of sums varies with the batch."""
+    assert model.output
+    rows = model.output.tensors[0].floats(np.array(answers))  # [answer, width]
+    return (states[:, None].astype(np.float64) * rows).sum(axis=2).astype(np.float32)
+
+
 def rank(
     engine: Engine,
     tokenizer: Tokenizer,
@@ -75,6 +86,8 @@ def rank(
     pairs, model = frame_pairs(tokenizer, settings, queries, documents), engine.transformers[0]
     good = [pair[0] for pair in pairs if not isinstance(pair, RowError)]
     logits = pool(engine, model, good, settings.pooling, model.classifier)
+    if settings.answers:
+        logits = _answer_logits(model, logits, settings.answers)
     scores = iter((logits[:, 0] - logits[:, 1] if logits.shape[1] == 2 else logits[:, 0]).tolist())
     results: list[Ranked | RowError] = []
     for pair in pairs:

@@ -16,6 +16,7 @@ class EmbedSettings:
     pool_prompt: bool
     dimensions: int
     dtype: str
+    cut_from_unit: bool = False  # normalise before cutting to `dimensions`, and not again after
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class RankSettings:
     pooling: str
     max_tokens: int
     template: str | None  # with {query} and {document}, for a decoder
+    prompt: str | None = None  # the template's instruction, or else text before each query
+    style: str | None = None  # as the user chose it
+    answers: tuple[int, int] | None = None  # the tokens for yes and no, where there is no head
 
 
 TaskSettings = EmbedSettings | ScoreSettings | RankSettings

@@ -3,34 +3,37 @@
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-from tokenmill.core.convert.folder import Stored, read_json, read_tensors
+from tokenmill.core import qwen3_reranker
+from tokenmill.core.convert.config import read_config
 from tokenmill.core.convert.pipeline import Pipeline
 from tokenmill.core.convert.settings import Settings
 from tokenmill.core.convert.tensors import Planned, plan_tensors, planned
+from tokenmill.core.convert.tokenizer import FolderTokenizer, read_chat_templates, read_tokenizer
 from tokenmill.core.convert.vocabulary import vocabulary_metadata
+from tokenmill.core.damage import refuse_zeroed
+from tokenmill.core.folder import Stored, read_tensors
 from tokenmill.core.gguf_file import GGUFFile
-from tokenmill.core.model_file import find_source
 from tokenmill.core.models import read_transformer
+from tokenmill.core.source import Source, find_source, sha256_of
 from tokenmill.errors import RequestError
 
 # llama.cpp computes with these only as float32.
 _ALWAYS_FLOAT32 = re.compile(r"position_embd|token_types|ffn_gate_inp|attn_rel_b|^cls|^dense|bias")
 _POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3}
 _RANK = 4
-# The prompt that Qwen3's rerankers were trained on.
-_QWEN3_RERANK = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
-    "answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
+_NO_LIMIT = 10**6  # tokens; a tokenizer without a limit records a huge one
+
+
+class Converted(NamedTuple):
+    architecture: str
+    metadata: dict[str, Any]  # None is left out of the file
+    tensors: list[Planned]
 
 
 def convert_to_file(
@@ -39,30 +42,55 @@ def convert_to_file(
     """Convert a folder or hub model. The file appears only when it is whole."""
     if output.exists() and not (overwrite and output.is_file()):
         raise RequestError(f"{output} exists; choose another name, or pass --overwrite.")
-    if not (folder := find_source(name)).is_dir():
+    source = find_source(name)
+    if not source.path.is_dir():
         raise RequestError(f"{name} is a file; convert takes a transformers folder or hub id.")
+    source.refuse_unseen()
     try:
         with tempfile.TemporaryDirectory(
             prefix=".converting-", dir=output.absolute().parent
         ) as scratch:
-            convert_folder(folder, Path(scratch, "model"), name, tensor_type, vocabulary)
+            convert_folder(source, Path(scratch, "model"), tensor_type, vocabulary)
             return Path(scratch, "model").replace(output)
     except OSError as error:
         raise RequestError(f"Cannot write {output}: {error.strerror}.") from None
 
 
 def convert_folder(
-    folder: Path, output: Path, label: str, tensor_type: str | None = None, vocabulary: bool = True
+    source: Source, output: Path, tensor_type: str | None = None, vocabulary: bool = True
 ) -> None:
     """Without a `tensor_type`, each matrix keeps the type that it has."""
     try:
-        architecture, metadata, tensors = _describe(folder, label, vocabulary)
+        pipeline = Pipeline(source.path)
+        settings = Settings(read_config(pipeline.transformer_folder))
+        tokenizer = read_tokenizer(pipeline.transformer_folder, settings.config)
+        is_qwen3_reranker = settings.architecture == "qwen3" and _is_published_reranker(source)
+        model = describe(pipeline, settings, tokenizer, is_qwen3_reranker, vocabulary)
     except RequestError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
         raise RequestError(
-            f"The files of {label} are incomplete or inconsistent ({error!r})."
+            f"The files of {source.label} are incomplete or inconsistent ({error!r})."
         ) from None
+    write_gguf(model, output, tensor_type)
+    written = GGUFFile([output])
+    read_transformer(written)
+    refuse_zeroed(written, source.label)
+
+
+def _is_published_reranker(source: Source) -> bool:
+    if source.repo and source.repo.lower() in qwen3_reranker.HUB_IDS:
+        return True
+    by_size = {path.stat().st_size: path for path in source.path.glob("*.safetensors")}
+    for published in qwen3_reranker.WEIGHTS:
+        if by_size.keys() == published.keys():  # only then are they worth hashing
+            hashes = {size: sha256_of([path], source.label) for size, path in by_size.items()}
+            return hashes == published
+    return False
+
+
+def write_gguf(model: Converted, output: Path, tensor_type: str | None) -> None:
+    architecture, metadata, tensors = model
     writer = gguf.GGUFWriter(output, architecture)
     for key, value in metadata.items():
         if value is not None:
@@ -83,15 +111,16 @@ def convert_folder(
             writer.write_tensor_data(np.ascontiguousarray(_encoded(tensor, kind)))
     finally:
         writer.close()
-    read_transformer(GGUFFile([output]))
 
 
-def _describe(
-    folder: Path, label: str, vocabulary: bool
-) -> tuple[str, dict[str, Any], list[Planned]]:
-    pipeline = Pipeline(folder)
+def describe(
+    pipeline: Pipeline,
+    settings: Settings,
+    tokenizer: FolderTokenizer,
+    is_qwen3_reranker: bool,
+    vocabulary: bool,
+) -> Converted:
     folder = pipeline.transformer_folder
-    settings = Settings(read_json(folder / "config.json"))
     values, config = settings.values, settings.config
     if not 0 < values["block_count"] <= 1024:
         raise ValueError("the number of layers is outside 1 to 1,024")
@@ -100,7 +129,10 @@ def _describe(
         for tensor in [*plan_tensors(settings, read_tensors(folder)), *pipeline.tensors]
     }
     config["vocab_size"] = values["vocab_size"] = tensors["token_embd.weight"].shape[0]
-    metadata = vocabulary_metadata(folder, config, pipeline.lowercase, vocabulary)
+    templates = read_chat_templates(folder, tokenizer.options)
+    metadata = vocabulary_metadata(tokenizer, templates, config, pipeline.lowercase, vocabulary)
+    if pipeline.uses_messages or (pipeline.uses_messages is None and templates):
+        metadata["tokenmill.unimplemented_pairs"] = "by its chat template"
     values["pooling_type"] = (
         _RANK if settings.classifies else _POOLING_TYPES.get(pipeline.pooling or "")
     )
@@ -108,31 +140,40 @@ def _describe(
         if dense := tensors.get(f"{name}.weight"):
             values[f"{name}_feat_out"], values[f"{name}_feat_in"] = dense.shape
 
-    reranker = settings.classifies or pipeline.scores_yes_or_no or "rerank" in label.lower()
-    if settings.architecture == "qwen3" and reranker:
-        metadata |= {
-            "tokenizer.chat_template.rerank": _QWEN3_RERANK,
-            "tokenizer.chat_templates": ["rerank"],
-        }
-        pipeline.max_tokens = min(pipeline.max_tokens or 8192, 8192)
+    max_tokens = _max_tokens(pipeline, tokenizer)
+    if settings.architecture == "t5encoder" and max_tokens and max_tokens < _NO_LIMIT:
+        values["context_length"] = max(values["context_length"], max_tokens)
+    if is_qwen3_reranker:  # as llama.cpp stores one
+        metadata["tokenizer.chat_template.rerank"] = qwen3_reranker.TEMPLATE
+        metadata["tokenizer.chat_templates"] = ["rerank"]
+        max_tokens = min(max_tokens or _NO_LIMIT, qwen3_reranker.MAX_TOKENS)
         if not settings.classifies:
-            words = tensors.get("output.weight", tensors["token_embd.weight"])
-            ids = read_json(folder / "tokenizer.json")["model"]["vocab"]
-            rows = words.read()[[ids["yes"], ids["no"]]]
-            tensors["cls.output.weight"] = planned("cls.output.weight", rows, words.dtype)
-            values |= {"pooling_type": _RANK, "classifier.output_labels": ["yes", "no"]}
+            tensors["cls.output.weight"] = _answer_rows(tensors, tokenizer)
+            values["pooling_type"] = _RANK
+            values["classifier.output_labels"] = list(qwen3_reranker.ANSWERS)
 
-    tied = config.get("tie_word_embeddings", settings.model_type in ("gpt2", "gemma3_text"))
     own = pipeline.metadata | {
-        "max_tokens": min(int(pipeline.max_tokens), values["context_length"])
-        if pipeline.max_tokens
-        else None,
-        "headless": not tied and "output.weight" not in tensors,
+        "max_tokens": max_tokens and min(max_tokens, values["context_length"]),
+        "headless": not config.get("tie_word_embeddings") and "output.weight" not in tensors,
         "converted": True,
+        "score_tokens": pipeline.score_tokens,
     }
     metadata |= {f"{settings.architecture}.{key}": value for key, value in values.items()}
     metadata |= {f"tokenmill.{key}": value for key, value in own.items()}
-    return settings.architecture, metadata, list(tensors.values())
+    return Converted(settings.architecture, metadata, list(tensors.values()))
+
+
+def _max_tokens(pipeline: Pipeline, tokenizer: FolderTokenizer) -> int | None:
+    options = tokenizer.options
+    limit = pipeline.max_tokens or options.get("model_max_length", options.get("max_len"))
+    return int(limit) if limit else None
+
+
+def _answer_rows(tensors: dict[str, Planned], tokenizer: FolderTokenizer) -> Planned:
+    """The rows of the output matrix for yes and no, as a classifier head."""
+    words = tensors.get("output.weight", tensors["token_embd.weight"])
+    ids = [tokenizer.pipeline.token_to_id(answer) for answer in qwen3_reranker.ANSWERS]
+    return planned("cls.output.weight", words.read()[ids], words.dtype)
 
 
 def _add_metadata(writer: gguf.GGUFWriter, key: str, value: Any) -> None:

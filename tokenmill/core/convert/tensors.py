@@ -7,8 +7,8 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from tokenmill.core.convert.folder import Stored
 from tokenmill.core.convert.settings import Settings
+from tokenmill.core.folder import Stored
 from tokenmill.errors import RequestError
 
 # Buffers, heads for other tasks, and the halves of a model that are not text encoders.
@@ -30,6 +30,13 @@ _RENAMED = {
     r"encoder\.layer\.(\d+)\.attention\.attn\.([qkv])": r"blk.\1.attn_\2",
     r"encoder\.layer\.(\d+)\.attention\.attn\.o": r"blk.\1.attn_output",
     r"encoder\.layer\.(\d+)\.attention\.LayerNorm": r"blk.\1.attn_output_norm",
+}
+_TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings)\.weight$")
+_BIASES = {
+    "attention_bias": r"attn_(q|k|v|qkv|output)\.bias",
+    "mlp_bias": r"ffn_(gate|up|down)\.bias",
+    "norm_bias": r"norm\.bias",
+    "classifier_bias": r"^cls\.bias",
 }
 _EXPERT = re.compile(
     r"(?:model\.)?layers\.(\d+)\.block_sparse_moe\.experts\.(\d+)\.w([123])\.weight"
@@ -62,14 +69,11 @@ def plan_tensors(settings: Settings, stored: dict[str, Stored]) -> Iterator[Plan
     table = gguf.get_tensor_name_map(
         known.get(settings.architecture, gguf.MODEL_ARCH.BERT), settings.values["block_count"]
     )
-    has_output = settings.values["attention.causal"] and not settings.config.get(
-        "tie_word_embeddings"
-    )
     for original, tensor in stored.items():
         name = _PREFIXES.sub("", original).replace(".gamma", ".weight").replace(".beta", ".bias")
         if _UNUSED.search(name) or (_HEADS.search(name) and not settings.classifies):
             continue
-        if name == "lm_head.weight" and not has_output:
+        if name == "lm_head.weight" and not _is_own_output(settings, tensor, stored):
             continue
         if tensor.dtype not in ("F64", "F32", "F16", "BF16") and not name.endswith(
             ("_blocks", "_scales")
@@ -77,10 +81,33 @@ def plan_tensors(settings: Settings, stored: dict[str, Stored]) -> Iterator[Plan
             raise RequestError(f"Tensor {original} has type {tensor.dtype}, which cannot be read.")
         if ".experts." in name:
             yield from _experts(settings, original, stored)
-        else:
-            yield _arranged(settings, _gguf_name(table, name), tensor)
+        elif not _is_unused_bias(settings, renamed := _gguf_name(table, name)):
+            yield _arranged(settings, renamed, tensor)
     yield from (
         planned(name, values.astype(np.float32)) for name, values in settings.tensors.items()
+    )
+
+
+def _is_own_output(settings: Settings, output: Stored, stored: dict[str, Stored]) -> bool:
+    """transformers ties the output matrix to the token table unless the two differ."""
+    if not settings.values["attention.causal"]:
+        return False
+    if not settings.config.get("tie_word_embeddings"):
+        return True
+    tables = [tensor for name, tensor in stored.items() if _TOKEN_TABLE.search(name)]
+    return not any(_are_equal(output.values, table.values) for table in tables)
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """Row by row, so that no array of their size is made."""
+    return first.shape == second.shape and all(map(np.array_equal, first, second))
+
+
+def _is_unused_bias(settings: Settings, name: str) -> bool:
+    """transformers leaves a bias in the file where the configuration says that there is none."""
+    return any(
+        settings.config.get(key) is False and re.search(pattern, name)
+        for key, pattern in _BIASES.items()
     )
 
 

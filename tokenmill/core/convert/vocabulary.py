@@ -3,39 +3,41 @@
 import base64
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import tokenizers
+import numpy as np
 from gguf.constants import TokenType
-from tokenizers import implementations
 
-from tokenmill.core.convert.folder import read_json
+from tokenmill.core.convert.tokenizer import FolderTokenizer
 from tokenmill.core.text import splits
-from tokenmill.core.text.special import special_from_pipeline
-from tokenmill.core.text.vocabulary import ORIGINAL_KEY, SPACE, Spec
-from tokenmill.errors import RequestError
+from tokenmill.core.text.special import Special, special_from_pipeline
+from tokenmill.core.text.vocabulary import ORIGINAL_KEY, SPACE, UNIMPLEMENTED_KEY, Spec, steps_of
 
 
 def vocabulary_metadata(
-    folder: Path, config: dict[str, Any], lowercase: bool, keep: bool
+    tokenizer: FolderTokenizer,
+    chat_templates: dict[str, str],
+    config: dict[str, Any],
+    lowercase: bool,
+    keep: bool,
 ) -> dict[str, Any]:
     """Without `keep`, only the start and end tokens are recorded."""
-    options = read_json(folder / "special_tokens_map.json", {}) | read_json(
-        folder / "tokenizer_config.json", {}
-    )
+    pipeline = tokenizer.pipeline
     metadata: dict[str, Any] = {
         "model": "none",
         "token_type_count": config.get("type_vocab_size") or 1,
     }
-    if (pipeline := _load(folder, options, config)) is None:
-        return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    others: dict[str, Any] = {UNIMPLEMENTED_KEY: tokenizer.unimplemented}
+    if tokenizer.truncation_side != "right":
+        others["tokenmill.truncation_side"] = tokenizer.truncation_side
+    if pipeline is None:
+        return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | others
+    named_tokens = tokenizer.named_tokens()
 
     def named(*names: str) -> int | None:
         for name in names:
-            if token := options.get(f"{name}_token"):
-                return pipeline.token_to_id(token if isinstance(token, str) else token["content"])
+            if token := named_tokens.get(f"{name}_token"):
+                return pipeline.token_to_id(token)
         return found if isinstance(found := config.get(f"{names[0]}_token_id"), int) else None
 
     special = special_from_pipeline(pipeline, named("bos", "cls"), named("eos", "sep"))
@@ -49,60 +51,43 @@ def vocabulary_metadata(
         "add_eos_token": special.add_eos,
         "add_sep_token": special.pair_separators == 2,
     }
-    others: dict[str, Any] = {
+    others |= {
         "tokenmill.pair_separators": special.pair_separators,
-        "tokenmill.pair_segments": special.pair_segments,
+        "tokenmill.pair_segments": special.pair_segments and tokenizer.token_type_ids,
+        "tokenmill.pair_favours_first": tokenizer.pair_favours_first or None,
+        "tokenmill.special_tokens": json.dumps(named_tokens, ensure_ascii=False),
     }
+    if not _joins_pairs_as_usual(tokenizer, special):
+        others["tokenmill.unimplemented_pairs"] = "by its tokenizer's post_processor"
     if keep:
-        spec = json.loads(pipeline.to_str())
-        if lowercase:
-            steps = filter(None, [{"type": "Lowercase"}, spec["normalizer"]])
-            spec["normalizer"] = {"type": "Sequence", "normalizers": list(steps)}
-        metadata |= _for_llama_cpp(spec, pipeline.get_vocab(), config["vocab_size"])
-        others |= {
-            ORIGINAL_KEY: json.dumps(spec, ensure_ascii=False),
-            "tokenizer.chat_template": _chat_template(folder, options),
-        }
+        if not tokenizer.unimplemented:
+            spec = json.loads(pipeline.to_str()) | tokenizer.additions
+            if lowercase:
+                steps = filter(None, [{"type": "Lowercase"}, spec["normalizer"]])
+                spec["normalizer"] = {"type": "Sequence", "normalizers": list(steps)}
+            metadata |= _for_llama_cpp(spec, pipeline.get_vocab(), config["vocab_size"])
+            others[ORIGINAL_KEY] = json.dumps(spec, ensure_ascii=False)
+        others["tokenizer.chat_template"] = chat_templates.get("default")
+        others["tokenizer.chat_template.tool_use"] = chat_templates.get("tool_use")
+    # llama.cpp refuses a token that the class added past the end of the model's table.
+    for key in ("unknown_token_id", "padding_token_id"):
+        if (metadata[key] or 0) >= config["vocab_size"]:
+            metadata[key] = None
     return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | others
 
 
-def _load(folder: Path, options: dict[str, Any], config: dict[str, Any]) -> Any:
-    try:
-        if (path := folder / "tokenizer.json").is_file():
-            return tokenizers.Tokenizer.from_file(str(path))
-        if (path := folder / "vocab.txt").is_file() and config["model_type"] in (
-            "bert",
-            "distilbert",
-        ):
-            built = implementations.BertWordPieceTokenizer(
-                str(path),
-                lowercase=options.get("do_lower_case", True),
-                strip_accents=options.get("strip_accents"),
-                handle_chinese_chars=options.get("tokenize_chinese_chars", True),
-            )
-            return tokenizers.Tokenizer.from_str(built.to_str())
-    except Exception as error:  # the library raises nothing narrower
-        raise RequestError(f"Cannot read {path}: {error}.") from None
-    return None
-
-
-def _chat_template(folder: Path, options: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8")
-    template = options.get("chat_template") or read_json(folder / "chat_template.json", {}).get(
-        "chat_template"
-    )
-    if isinstance(template, list):
-        return next((named["template"] for named in template if named["name"] == "default"), None)
-    return template
-
-
-def _steps(component: Spec | None) -> Iterator[Spec]:
-    if component and component["type"] == "Sequence":
-        for step in component.get("normalizers") or component.get("pretokenizers") or ():
-            yield from _steps(step)
-    elif component:
-        yield component
+def _joins_pairs_as_usual(tokenizer: FolderTokenizer, special: Special) -> bool:
+    """Whether `Special.frame_pair` gives the model what its tokenizer would."""
+    pipeline = tokenizer.pipeline
+    first = np.array(pipeline.encode("a", add_special_tokens=False).ids, np.int32)
+    second = np.array(pipeline.encode("e", add_special_tokens=False).ids, np.int32)
+    ours, _ = special.frame_pair(first, second, limit=1 << 16)
+    theirs = pipeline.encode("a", "e")
+    if ours.ids.tolist() != theirs.ids:
+        return False
+    if not tokenizer.token_type_ids or ours.second_segment is None:
+        return True
+    return theirs.type_ids == [int(at >= ours.second_segment) for at in range(len(ours.ids))]
 
 
 def _for_llama_cpp(spec: Spec, ids: dict[str, int], size: int) -> dict[str, Any]:
@@ -113,7 +98,7 @@ def _for_llama_cpp(spec: Spec, ids: dict[str, int], size: int) -> dict[str, Any]
     for added in spec["added_tokens"]:
         if added["id"] < size:
             types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-    steps = [*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"])]
+    steps = [*steps_of(spec["normalizer"]), *steps_of(spec["pre_tokenizer"])]
     by_type = {step["type"]: step for step in steps}
     prefix = (
         "Prepend" in by_type

@@ -44,6 +44,8 @@ class Special:
     add_eos: bool
     pair_separators: int = 1  # end tokens between the two texts of a pair
     pair_segments: bool = False  # whether the second text has a segment id of its own
+    # Where both texts are cut, an odd token goes to the first one, and not to the longer one.
+    pair_favours_first: bool = False
 
     def __post_init__(self) -> None:
         for name, token, added in (
@@ -83,9 +85,11 @@ class Special:
         room = limit - len(start) - len(between) - len(end)
         if cut := len(first) + len(second) > room:
             shorter = min(len(first), len(second), room // 2)
-            sizes = (
-                (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
-            )
+            both_are_cut = min(len(first), len(second)) > shorter
+            if len(first) > len(second) or (both_are_cut and self.pair_favours_first):
+                sizes = (room - shorter, shorter)
+            else:
+                sizes = (shorter, room - shorter)
             first, second = first[: sizes[0]], second[: sizes[1]]
         ids = np.concatenate([start, first, between, second, end])
         boundary = len(ids) - len(second) - len(end)
@@ -115,7 +119,8 @@ def special_from_gguf(file: GGUFFile) -> Special:
     doubled = architecture == "bert" and kind in ("t5", "gpt2")
     separators = min(max(file.get("tokenmill.pair_separators", int, 1 + doubled), 0), 2)
     segments = file.get("tokenmill.pair_segments", bool, kind == "bert")
-    return Special(bos, eos, add_bos, add_eos, separators, segments)
+    favours_first = file.get("tokenmill.pair_favours_first", bool, False)
+    return Special(bos, eos, add_bos, add_eos, separators, segments, favours_first)
 
 
 def special_from_pipeline(pipeline: Any, bos: int | None, eos: int | None) -> Special:

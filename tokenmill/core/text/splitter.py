@@ -16,10 +16,11 @@ import numpy as np
 import tokenizers
 
 from tokenmill.core import cache
+from tokenmill.core.text.japanese import MecabSplitter
 from tokenmill.core.text.vocabulary import SPACE, WAYS_ROUND, Spec
 from tokenmill.errors import RequestError
 
-_SPEC_VERSION = 1
+_SPEC_VERSION = 2
 _PLACEHOLDER = "tokenmillcontrolsecret"
 _PIECE_CHARACTERS = 1 << 17  # longer texts are split in pieces, to bound memory
 _CONTEXT = 256  # characters on each side that are checked before a cut
@@ -58,6 +59,7 @@ def _hide_controls(spec: Spec) -> bytes:
         "controls": {token["content"]: token["id"] for token in added if token["special"]},
         "literal": [token["id"] for token in added],
         "byte_level": '"ByteLevel"' in json.dumps(splitter),
+        "mecab": spec.get("mecab"),
         "by_words": (normalizer.get("type"), splitter.get("type"))
         == ("BertNormalizer", "BertPreTokenizer")
         and not any(" " in token["content"] for token in added),
@@ -81,13 +83,16 @@ class Splitter:
             self._pipeline = tokenizers.Tokenizer.from_str(
                 pipeline.replace(_PLACEHOLDER, self.secret)
             )
+            self._facts = json.loads(facts)
+            if mecab := self._facts["mecab"]:
+                words = MecabSplitter(**mecab)
+                self._pipeline.pre_tokenizer = tokenizers.pre_tokenizers.PreTokenizer.custom(words)
         except (RequestError, KeyboardInterrupt):
             raise
         except BaseException as error:  # the library raises bare Exceptions, and Rust's panics
             raise RequestError(
                 f"The tokenizer of {label} is damaged ({error}); {WAYS_ROUND}."
             ) from None
-        self._facts = json.loads(facts)
         self.controls: dict[str, int] = self._facts["controls"]
         self.size: int = self._pipeline.get_vocab_size()
         self._words: dict[str, list[int]] = {}
@@ -197,6 +202,10 @@ class Splitter:
 
     def is_control(self, token: int) -> bool:
         return token in self._control_names
+
+    def token_of(self, piece: str) -> int | None:
+        """The ordinary token that the vocabulary spells so."""
+        return self._pipeline.token_to_id(piece)
 
     def piece(self, token: int) -> str:
         """A token as its vocabulary spells it."""

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.model_file import ModelFile
-from tokenmill.core.text.chat import ChatTemplate, is_chat
+from tokenmill.core.text.chat import ChatTemplate
+from tokenmill.core.text.messages import is_chat
 from tokenmill.core.text.special import Framed, Special
 from tokenmill.core.text.splitter import Located, Splitter
 from tokenmill.errors import NULL, RequestError, RowError
@@ -53,13 +54,9 @@ class Tokenizer:
 
     @cached_property
     def chat(self) -> ChatTemplate:
-        if (source := self.model.file.get("tokenizer.chat_template", str)) is None:
-            raise RequestError(
-                f"{self.model.label} has no chat template; pass rendered text instead."
-            )
-        template = ChatTemplate(source, self.splitter, self.special, self.settings.parse_special)
-        template.check()
-        return template
+        return ChatTemplate.of_model(
+            self.model, self.splitter, self.special, self.settings.parse_special
+        )
 
     def is_text(self, value: object) -> bool:
         """Whether the vocabulary is what splits this row."""
@@ -69,13 +66,22 @@ class Tokenizer:
             and not callable(self.settings.replacement)
         )
 
-    def marked(self, text: str) -> str:
+    def marked(self, text: str, prompt: str = "") -> str:
+        """The prompt and the text, with the control tokens that count as such marked."""
+        text = prompt + text
         if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError:
                 raise RowError("the text is not valid UTF-8") from None
-        return self.splitter.mark_controls(text) if self.settings.parse_special else text
+        parsed = self._parsed_length(text, prompt)
+        return self.splitter.mark_controls(text[:parsed]) + text[parsed:] if parsed else text
+
+    def _parsed_length(self, whole: str, prompt: str) -> int:
+        """A prompt that the model stores is the model's own text, and not the user's."""
+        if self.settings.parse_special:
+            return len(whole)
+        return len(prompt) if prompt and prompt in self.model.prompts.values() else 0
 
     def tokenize(
         self, values: Sequence[Any], prompt: str = "", limit: int | None = None
@@ -86,7 +92,7 @@ class Tokenizer:
         for i, value in enumerate(values):
             try:
                 if self.is_text(value):
-                    texts[i] = self.marked(prompt + value)
+                    texts[i] = self.marked(value, prompt)
                 elif is_chat(value):
                     texts[i] = self.chat.render(value)
                 else:
@@ -158,14 +164,16 @@ class Tokenizer:
         except RequestError:
             return [f" {token}" for token in ids.tolist()]
 
-    def locate(self, text: str) -> Located:
-        """A text's tokens, with their places in it."""
-        ids, spans, word_starts = self.splitter.locate(marked := self.marked(text))
-        if len(marked) != len(text):  # marks are longer than the control tokens that they replace
-            matches = list(self.splitter.control_pattern.finditer(text))
-            growth = np.cumsum(
-                [0] + [len(self.marked(match[0])) - len(match[0]) for match in matches]
-            )
+    def locate(self, text: str, prompt: str = "") -> Located:
+        """The tokens of the prompt and the text, with their places in the two joined."""
+        whole = prompt + text
+        marked = self.marked(text, prompt)
+        ids, spans, word_starts = self.splitter.locate(marked)
+        if marked != whole:  # marks differ in length from the control tokens that they replace
+            parsed = whole[: self._parsed_length(whole, prompt)]
+            matches = list(self.splitter.control_pattern.finditer(parsed))
+            mark = self.splitter.mark_controls
+            growth = np.cumsum([0] + [len(mark(match[0])) - len(match[0]) for match in matches])
             ends = np.array([match.end() for match in matches]) + growth[1:]
             spans = spans - growth[np.searchsorted(ends, spans, side="right")]
         return Located(ids, spans, word_starts)

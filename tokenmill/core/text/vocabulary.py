@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ Spec = dict[str, Any]  # the contents of a tokenizer.json
 
 SPACE = "\u2581"
 ORIGINAL_KEY = "tokenizer.huggingface.json"
+UNIMPLEMENTED_KEY = "tokenmill.unimplemented_tokenizer"
 WAYS_ROUND = "give --tokenizer tokenizer.json, or token ids with --input-type ids"
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 # Some files mark these as ordinary, so that a user's text could start or end a turn.
@@ -32,6 +34,15 @@ _TURN_MARKERS = {
 _RAW_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
 
+def steps_of(component: Spec | None) -> Iterator[Spec]:
+    """The steps of a normalizer or a pre-tokenizer, in order."""
+    if component and component["type"] == "Sequence":
+        for step in component.get("normalizers") or component.get("pretokenizers") or ():
+            yield from steps_of(step)
+    elif component:
+        yield component
+
+
 def kind_of(file: GGUFFile) -> str:
     return str(file.get("tokenizer.ggml.model", str, "none"))
 
@@ -44,6 +55,8 @@ def split_name(file: GGUFFile) -> str | None:
 
 
 def read_spec(file: GGUFFile) -> Spec:
+    if needed := file.get(UNIMPLEMENTED_KEY, str):
+        raise RequestError(f"The model's tokenizer ({needed}) is not implemented; {WAYS_ROUND}.")
     if (original := file.get(ORIGINAL_KEY, str)) is not None:
         return dict(json.loads(original))
     kind = kind_of(file)

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -44,6 +44,22 @@ def inside(folder: Path, name: str) -> Path:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise RequestError(f"The model refers to {name}, which is outside its folder.")
     return folder / name
+
+
+def module_folders(folder: Path) -> list[Path]:
+    """Where a sentence-transformers model keeps each of its modules."""
+    try:
+        return [inside(folder, entry["path"]) for entry in read_json(folder / "modules.json", [])]
+    except (KeyError, TypeError):
+        raise RequestError(f"{folder / 'modules.json'} is not a list of modules.") from None
+
+
+def refuse_setting(file: str, key: str, value: Any) -> NoReturn:
+    shown = json.dumps(value, ensure_ascii=False)[:80]
+    raise RequestError(
+        f"The model's {file} sets {key} to {shown}, which would change its results and is not "
+        "implemented."
+    )
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:
