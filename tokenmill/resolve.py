@@ -1,46 +1,29 @@
 """Settle a task's settings from the options and the model, and stop what would be quietly wrong."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import tokenizers
 
-from tokenmill.core import qwen3_reranker
-from tokenmill.core.gguf_file import Strings
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.settings import (
     JOINED_PROTOCOLS,
     EmbedSettings,
-    RankSettings,
     ScoreSettings,
     TaskSettings,
 )
-from tokenmill.core.text.pairs import template_parts
 from tokenmill.core.text.special import Special, special_from_gguf, special_from_pipeline
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
 from tokenmill.errors import RequestError, RowError
 from tokenmill.options import Options, flag
+from tokenmill.resolve_rerank import RankResolver
 
 T = TypeVar("T")
 _POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _PARSING_PROTOCOLS = ("hf", "lm-eval")  # their originals read control tokens in the text
 _PIPELINE, _FILE, _DEFAULT = "the model's pipeline", "the model's file", "the default"
 _LONGEST_DOCUMENT_CONTEXT, _LLAMA_CPP_CONTEXT = 2048, 512
-
-
-def stored_rank_options(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that give a rerank job's prompt and style again."""
-    options = {name: fingerprint.get(name) for name in ("prompt", "rerank_style")}
-    if "rerank_style" not in fingerprint:  # an older manifest has both only in its template
-        parts = qwen3_reranker.split_at_instruction(fingerprint["rerank_template"] or "")
-        if parts:
-            options["prompt"] = parts[1]
-        if parts and qwen3_reranker.TEMPLATE.startswith(parts[0]):
-            options["rerank_style"] = qwen3_reranker.STYLE
-    return {name: value for name, value in options.items() if value is not None}
 
 
 class Resolver:
@@ -55,14 +38,14 @@ class Resolver:
         if options.device == "cuda":
             raise RequestError("This version has no GPU back end; leave out --device cuda.")
 
-    def _pick(self, name: str, *candidates: tuple[T | None, str]) -> T:
+    def pick(self, name: str, *candidates: tuple[T | None, str]) -> T:
         for value, origin in ((getattr(self.options, name), flag(name)), *candidates):
             if value is not None:
                 self.origins[name] = origin
                 return value
         return None  # type: ignore[return-value]
 
-    def _stored(self, name: str, kind: type) -> tuple[Any, str]:
+    def stored(self, name: str, kind: type) -> tuple[Any, str]:
         return self.file.get(f"tokenmill.{name}", kind), _PIPELINE
 
     def task(self, kind: str) -> tuple[TextSettings, TaskSettings]:
@@ -74,7 +57,9 @@ class Resolver:
             return replace(
                 text, special=replace(text.special, add_eos=False), parse_special=parse
             ), scoring
-        return text, self.embedding(text) if kind == "embed" else self.ranking(text)
+        if kind == "embed":
+            return text, self.embedding(text)
+        return text, RankResolver(self).settings(text)
 
     def refuse_unused_text_options(self) -> None:
         """Token ids are used as they are given, and so are those of a tokenizer function."""
@@ -110,8 +95,8 @@ class Resolver:
                 origin = "--tokenizer"
         special = replace(
             special,
-            add_bos=self._pick("add_bos", (special.add_bos, origin)),
-            add_eos=self._pick("add_eos", (special.add_eos, origin)),
+            add_bos=self.pick("add_bos", (special.add_bos, origin)),
+            add_eos=self.pick("add_eos", (special.add_eos, origin)),
         )
         for token, added in ((special.bos, special.add_bos), (special.eos, special.add_eos)):
             if added and (token or 0) >= self.model.vocabulary_size:
@@ -124,7 +109,7 @@ class Resolver:
 
     def stored_pooling(self) -> str | None:
         stored = self.file.get(f"{self.model.transformer.architecture}.pooling_type", int)
-        return self._stored("pooling", str)[0] or _POOLING_TYPES.get(stored)
+        return self.stored("pooling", str)[0] or _POOLING_TYPES.get(stored)
 
     def _within_context(self, name: str, value: int) -> int:
         if value > (most := self.model.transformer.context_length) or value < 1:
@@ -133,10 +118,10 @@ class Resolver:
             )
         return value
 
-    def _max_tokens(self) -> int:
+    def max_tokens(self) -> int:
         context = (self.model.transformer.context_length, "the model's context length")
         return self._within_context(
-            "max_tokens", self._pick("max_tokens", self._stored("max_tokens", int), context)
+            "max_tokens", self.pick("max_tokens", self.stored("max_tokens", int), context)
         )
 
     def prompts(self) -> dict[str, str]:
@@ -146,7 +131,7 @@ class Resolver:
         options = self.options
         if options.prompt is not None and options.prompt_name:
             raise RequestError("Give --prompt or --prompt-name, not both.")
-        name = self._pick("prompt_name", self._stored("default_prompt_name", str))
+        name = self.pick("prompt_name", self.stored("default_prompt_name", str))
         if name and options.prompt is None and name not in self.prompts():
             stored = ", ".join(self.prompts()) or "none"
             raise RequestError(
@@ -158,12 +143,12 @@ class Resolver:
                 f"A prompt cannot be added to {options.input_type} input; put it in the rows."
             )
         named = self.prompts().get(name) if options.input_type not in ("ids", "chat") else None
-        return str(self._pick("prompt", (named, f"the model's {name} prompt"), ("", _DEFAULT)))
+        return str(self.pick("prompt", (named, f"the model's {name} prompt"), ("", _DEFAULT)))
 
     def embedding(self, text: TextSettings) -> EmbedSettings:
         model, options = self.model.transformer, self.options
-        self._refuse_unseen_files()
-        pooling = self._pick(
+        self.refuse_unseen_files()
+        pooling = self.pick(
             "pooling", (self.stored_pooling(), _PIPELINE if self._faithful else _FILE)
         )
         if pooling == "rank" or (pooling is None and model.classifier):
@@ -189,23 +174,23 @@ class Resolver:
                 f"{self.model.label} lacks its dense layers; give its hub id or folder, or convert "
                 "it with --sentence-transformers-dense-modules."
             )
-        self._check_edges(pooling, text.special)
+        self.check_edges(pooling, text.special)
         width = model.vector_width
         normalize, dimensions, cut_from_unit = self._vector_shape(width)
         settings = EmbedSettings(
             pooling=pooling,
             normalize=normalize,
-            max_tokens=self._max_tokens(),
+            max_tokens=self.max_tokens(),
             long=options.long or "truncate",
             overlap=options.overlap or 0,
             prompt=self._prompt(),
-            pool_prompt=self._stored("pool_prompt", bool)[0] is not False,
+            pool_prompt=self.stored("pool_prompt", bool)[0] is not False,
             dimensions=dimensions,
             dtype=options.dtype or "float32",
             cut_from_unit=cut_from_unit,
         )
         if settings.long == "truncate":
-            self._refuse_left_truncation("choose --long error, chunk or average")
+            self.refuse_left_truncation("choose --long error, chunk or average")
         if not 0 < settings.dimensions <= width:
             raise RequestError(
                 f"--dimensions {settings.dimensions} is more than the model's {width}."
@@ -232,29 +217,29 @@ class Resolver:
 
         sentence-transformers cuts to a stored truncate_dim last, and does not normalise again.
         """
-        normalize = self._pick("normalize", self._stored("normalize", bool), (True, _DEFAULT))
-        stored = self._stored("dimensions", int)[0]
+        normalize = self.pick("normalize", self.stored("normalize", bool), (True, _DEFAULT))
+        stored = self.stored("dimensions", int)[0]
         if stored is not None and stored >= width:
             stored = None
-        dimensions = self._pick("dimensions", (stored, _PIPELINE), (width, _FILE))
-        if dimensions != stored or not self._stored("normalize", bool)[0]:
+        dimensions = self.pick("dimensions", (stored, _PIPELINE), (width, _FILE))
+        if dimensions != stored or not self.stored("normalize", bool)[0]:
             return normalize, dimensions, False
         if self.options.normalize is None and self.options.dimensions is None:
             normalize = False
         return normalize, dimensions, not normalize
 
-    def _refuse_unseen_files(self) -> None:
+    def refuse_unseen_files(self) -> None:
         if self.model.folder:
             self.model.folder.refuse_unseen()
 
-    def _refuse_left_truncation(self, mend: str) -> None:
-        if side := self._stored("truncation_side", str)[0]:
+    def refuse_left_truncation(self, mend: str) -> None:
+        if side := self.stored("truncation_side", str)[0]:
             raise RequestError(
                 f"{self.model.label} cuts long rows on the {side} (its truncation_side), which is "
                 f"not implemented; {mend}."
             )
 
-    def _check_edges(self, pooling: str, special: Special) -> None:
+    def check_edges(self, pooling: str, special: Special) -> None:
         if self.given_ids or (self._faithful and pooling == self.stored_pooling()):
             return
         if pooling == "cls" and not special.add_bos and self.options.add_bos is None:
@@ -291,9 +276,9 @@ class Resolver:
         )
         origin = _DEFAULT if usual < model.context_length else "the model's context length"
         context = self._within_context(
-            "context", self._pick("context", (min(usual, model.context_length), origin))
+            "context", self.pick("context", (min(usual, model.context_length), origin))
         )
-        stride = self._pick("stride", (context, "the context"))
+        stride = self.pick("stride", (context, "the context"))
         if stride > context:
             raise RequestError(
                 f"--stride {stride} would skip tokens; use at most the context, {context}."
@@ -327,143 +312,3 @@ class Resolver:
             bool(options.per_token),
             options.chat_turns or "all",
         )
-
-    def ranking(self, text: TextSettings) -> RankSettings:
-        if self.given_ids:
-            raise RequestError("rerank reads two columns of text, with a vocabulary.")
-        model = self.model.transformer
-        tokenizer = Tokenizer(self.model, text)
-        style: str | None = self._pick("rerank_style")
-        template = self.file.get("tokenizer.chat_template.rerank", str)
-        answers = None
-        if style:
-            answers = self._qwen3_answers(tokenizer)
-            template = qwen3_reranker.TEMPLATE
-        elif model.decoder and not (template and model.classifier):
-            raise self._unknown_reranker()
-        if answers is None:
-            self._check_head()
-        if template:
-            settings = self._template_ranking(template)
-        else:
-            settings = self._pair_ranking(text.special)
-        settings = replace(settings, style=style, answers=answers)
-        try:
-            prompt = tokenizer.marked("", settings.prompt or "")
-        except RowError as error:
-            raise RequestError(f"The prompt cannot be used: {error}.") from None
-        fixed = template_parts(tokenizer, settings) if template else (prompt,)
-        taken = sum(len(ids) for ids in tokenizer.splitter.split(fixed))
-        if settings.max_tokens < taken + 6:
-            raise RequestError(
-                f"--max-tokens {settings.max_tokens} leaves no room for a query and a document."
-            )
-        return settings
-
-    def _unknown_reranker(self) -> RequestError:
-        """A decoder's files may say how it scores, but only Qwen3-Reranker's way is implemented."""
-        model = self.model.transformer
-        if self._stored("score_tokens", np.ndarray)[0] is not None:
-            cause = "scores by a LogitScore module and its own template, which is not implemented"
-        elif model.classifier:
-            cause = "has no rerank template for its classifier head, so its input is unknown"
-        else:
-            cause = "has no classifier head, so it cannot rerank"
-        mend = "use a reranker's hub id or folder"
-        if model.architecture == "qwen3":
-            mend = "if it is a copy or a fine-tune of Qwen3-Reranker, pass --rerank-style qwen3"
-        return RequestError(f"{self.model.label} {cause}; {mend}.")
-
-    def _qwen3_answers(self, tokenizer: Tokenizer) -> tuple[int, int] | None:
-        """The tokens for yes and no, unless the model has a head that scores in their place."""
-        model = self.model.transformer
-
-        def refusal(cause: str) -> RequestError:
-            return RequestError(
-                f"--rerank-style qwen3 does not apply to {self.model.label}, which {cause}; "
-                "leave it out."
-            )
-
-        if model.architecture != "qwen3":
-            raise refusal(f"has the architecture {model.architecture}")
-        if self.stored_pooling() not in (None, "rank"):
-            raise refusal("is an embedding model")
-        splitter = tokenizer.splitter
-        yes, no = map(splitter.token_of, qwen3_reranker.ANSWERS)
-        has_turns = all(token in splitter.controls for token in qwen3_reranker.TURN_TOKENS)
-        if yes is None or no is None or max(yes, no) >= model.vocabulary_size or not has_turns:
-            raise refusal("lacks that model's tokens")
-        scored = self._stored("score_tokens", np.ndarray)[0]
-        if scored is not None and scored.tolist() != [yes, no]:
-            raise refusal("scores another true_token_id or false_token_id than yes and no")
-        if model.classifier:
-            return None
-        if model.output is None:
-            raise refusal("has no language-model head")
-        return yes, no
-
-    def _check_head(self) -> None:
-        model, label = self.model.transformer, self.model.label
-        if not model.classifier:
-            raise RequestError(
-                f"{label} has no classifier head, so it cannot rerank; use a reranker's hub "
-                "id or folder."
-            )
-        if not model.decoder and len(model.classifier) < 2:
-            raise RequestError(
-                f"{label} lacks its pooler, which llama.cpp's converter drops; give the model's "
-                "hub id or folder instead."
-            )
-        stored = self.file.get(f"{model.architecture}.classifier.output_labels", Strings)
-        outputs = model.classifier[-1].matrix.width
-        if outputs != 1 and (outputs != 2 or not stored or stored.decode() != ["yes", "no"]):
-            raise RequestError(f"{label} has {outputs} outputs, and a reranker has one score.")
-
-    def _rank_prompt(self) -> str | None:
-        name = self._stored("default_prompt_name", str)[0]
-        default: str | None = self.prompts().get(name) or None
-        if self._stored("pooling", str)[0]:  # an embedding pipeline's prompts are not for pairs
-            default = None
-        return self._pick("prompt", (default, f"the model's {name} prompt"))
-
-    def _takes_no_instruction(self) -> RequestError:
-        return RequestError(f"{self.model.label} takes no instruction; leave out --prompt.")
-
-    def _template_ranking(self, template: str) -> RankSettings:
-        options = self.options
-        if options.add_eos or options.pooling not in (None, "last"):
-            raise RequestError(
-                f"{self.model.label} scores the last token of its template; leave out "
-                f"{'--add-eos' if options.add_eos else '--pooling'}."
-            )
-        before_document, found, _ = template.partition("{document}")
-        if not found or before_document.count("{query}") != 1:
-            raise RequestError(
-                f"The rerank template of {self.model.label} is not implemented: it needs one "
-                "{query} before its {document}."
-            )
-        prompt = self._rank_prompt()
-        if prompt is not None and not qwen3_reranker.split_at_instruction(before_document):
-            raise self._takes_no_instruction()
-        limit = self._max_tokens()
-        if options.rerank_style and not options.max_tokens and limit > qwen3_reranker.MAX_TOKENS:
-            limit = self._pick("max_tokens", (qwen3_reranker.MAX_TOKENS, "--rerank-style"))
-        return RankSettings(self._pick("pooling", ("last", _FILE)), limit, template, prompt)
-
-    def _pair_ranking(self, special: Special) -> RankSettings:
-        label = self.model.label
-        self._refuse_unseen_files()
-        self._refuse_left_truncation("use another reranker")
-        if how := self._stored("unimplemented_pairs", str)[0]:
-            raise RequestError(
-                f"{label} joins a query and a document {how}, which is not implemented."
-            )
-        pooling = self._pick("pooling", (self.model.transformer.classifier_pooling or None, _FILE))
-        if pooling not in ("cls", "mean", "last"):
-            raise RequestError(
-                f"{label} does not say what its head reads; pass --pooling cls or mean."
-            )
-        self._check_edges(pooling, special)
-        if self.options.prompt is not None and not any(self.prompts().values()):
-            raise self._takes_no_instruction()
-        return RankSettings(pooling, self._max_tokens(), None, self._rank_prompt())
