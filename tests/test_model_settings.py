@@ -186,6 +186,9 @@ REFUSED = [
     ("bert", {OPTIONS: {"truncation_side": "left"}}, "truncation_side"),
     ("bert", {OPTIONS: {"tokenizer_class": "PhobertTokenizer"}}, "PhobertTokenizer.*--tokenizer"),
     ("bert", {OPTIONS: {"tokenizer_class": "XLMRobertaTokenizer"}}, "XLMRoberta.*WordPiece"),
+    ("bert", {OPTIONS: {"tokenizer_class": "BertTokenizer", "unk_token": "<?>"}}, "unk_token"),
+    ("bert", {OPTIONS: {"tokenizer_class": "BertTokenizer", "strip_accents": 3}}, "inconsistent"),
+    ("bert", {EXTRAS: {"default_prompt_name": {"a": 1}}}, "inconsistent"),
     ("bert", {OPTIONS: {"split_special_tokens": True}}, "split_special_tokens"),
     (
         "bert",

@@ -73,7 +73,9 @@ def _snapshot(
 
 def _unseen(repo: str, folder: Path) -> tuple[str, ...]:
     """The cache also records the files that a library asked for and the repository lacked."""
-    names = _PIPELINE_FILES if (folder / "modules.json").exists() else ("modules.json",)
+    names = ["modules.json", "tokenizer_config.json"]
+    if (folder / "modules.json").exists():
+        names += _PIPELINE_FILES
     return tuple(
         name
         for name in names

@@ -27,6 +27,7 @@ from tokenmill.errors import RequestError
 _ALWAYS_FLOAT32 = re.compile(r"position_embd|token_types|ffn_gate_inp|attn_rel_b|^cls|^dense|bias")
 _POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3}
 _RANK = 4
+_BAD_VALUES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 _NO_LIMIT = 10**6  # tokens; a tokenizer without a limit records a huge one
 
 
@@ -66,13 +67,16 @@ def convert_folder(
         tokenizer = read_tokenizer(pipeline.transformer_folder, settings.config)
         is_qwen3_reranker = settings.architecture == "qwen3" and _is_published_reranker(source)
         model = describe(pipeline, settings, tokenizer, is_qwen3_reranker, vocabulary)
+        write_gguf(model, output, tensor_type)
     except RequestError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+    except Exception as error:
+        # The tokenizers library raises the bare class.
+        if not isinstance(error, _BAD_VALUES) and type(error) is not Exception:
+            raise
         raise RequestError(
             f"The files of {source.label} are incomplete or inconsistent ({error!r})."
         ) from None
-    write_gguf(model, output, tensor_type)
     written = GGUFFile([output])
     read_transformer(written)
     refuse_zeroed(written, source.label)

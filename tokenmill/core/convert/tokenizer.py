@@ -116,6 +116,9 @@ def _apply_class(found: FolderTokenizer, name: str, folder: Path) -> None:
         if saved["model"]["type"] != known.model:
             raise UnimplementedError(f"{name} over a {saved['model']['type']} vocabulary")
         spec = saved | known.build(saved, options) | {"added_tokens": []}
+        unknown = spec["model"].get("unk_token")
+        if unknown and unknown not in spec["model"]["vocab"]:
+            raise UnimplementedError(f"{name} over a vocabulary without its unk_token, {unknown}")
         found.pair_favours_first = known.pair_favours_first
         if "mecab" in spec:
             found.additions["mecab"] = spec.pop("mecab")
