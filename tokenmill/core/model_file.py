@@ -12,7 +12,7 @@ from tokenmill.core.damage import refuse_zeroed
 from tokenmill.core.gguf_file import GGUFFile, Strings, split_paths
 from tokenmill.core.models import read_transformer
 from tokenmill.core.models.transformer import Transformer
-from tokenmill.core.source import Source, find_source, sha256_of, stamp
+from tokenmill.core.source import Source, find_source, restamp, sha256_of, stamp
 from tokenmill.core.text.splitter import Splitter
 from tokenmill.core.text.vocabulary import read_spec
 from tokenmill.errors import JobError, RequestError
@@ -87,9 +87,9 @@ class ModelFile:
 
     def check_unchanged(self) -> None:
         """The file is mapped, so writing to it changes the weights of a model that is running."""
-        for path, opened in zip(self.file.paths, self._stamps, strict=True):
+        for opened in self._stamps:
             try:
-                now = stamp(path)
+                now = restamp(opened.path)
             except FileNotFoundError:
                 continue  # a mapping outlives the file's name
             written = now.inode == opened.inode and now != opened

@@ -38,9 +38,13 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: Path) -> Stamp:
-    found = path.stat()
-    name = str(path.resolve())
-    return Stamp(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+    return restamp(str(path.resolve()))
+
+
+def restamp(resolved: str) -> Stamp:
+    """For the path in a stamp. It takes one system call, so each batch can afford it."""
+    found = os.stat(resolved)
+    return Stamp(resolved, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
 
 def sha256_of(paths: Sequence[Path], label: str) -> str:
