@@ -26,7 +26,7 @@ def read(tmp_path):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         summary = tokenmill.embed(path, BERT, precision="high", **options)
         assert summary.failed_rows == 0
-        return summary.table[summary.column].to_pylist()
+        return [row[summary.column] for row in summary.table.to_pylist()]
 
     return read
 
@@ -40,7 +40,12 @@ GERMAN = ["Hallo, Welt", "Tschüss, du"]
 @pytest.mark.parametrize(
     ("name", "content", "options", "rows"),
     [
-        ("a.tsv", 'id\ttext\n1\t"I go.\n2\tI stay.\n3\tDone."\n', {}, ['"I go.', "I stay.", 'Done."']),
+        (
+            "a.tsv",
+            'id\ttext\n1\t"I go.\n2\tI stay.\n3\tDone."\n',
+            {},
+            ['"I go.', "I stay.", 'Done."'],
+        ),
         ("a.tsv", 'id\ttext\t\n1\t"I go.\t\n2\tDone."\t\n', {}, ['"I go.', 'Done."']),
         ("a.tsv", f'id\ttext\n{MANY}9\t"Stop," he said.\n', {}, [*MANY_ROWS, '"Stop," he said.']),
         ("a.tsv", f'id\ttext\n{MANY}9\t"two\nlines"\n', {}, [*MANY_ROWS, "two\nlines"]),
@@ -54,7 +59,9 @@ GERMAN = ["Hallo, Welt", "Tschüss, du"]
         ("a.csv", ",type\n0,text\n1,image\n", {}, ["text", "image"]),
         ("a.csv", "type\nimage\ntext\nvideo\n", {}, ["image", "text", "video"]),
         ("a.csv", "id,type\n1,text\n2,image\n", {}, ["text", "image"]),
-        ("a.csv", "Survey export\n\ntext\nhello\n", {"column": "text"}, ["hello"]),
+        ("a.csv", "Survey export\n\ntext\nhello\n", {}, ["hello"]),
+        ("a.csv", "Survey\nbody\nhello\n", {"column": "body"}, ["hello"]),
+        ("a.csv", "", {}, []),
         ("a.csv", "Survey, March\n\nid;body\n1;a\n2;b\n", {}, ["a", "b"]),
         ("a.csv", "Exported:,today\nid,text,label\n1,a,x\n", {}, ["a"]),
         ("a.csv", "id,body,\n1,hello,\n2,bye,\n", {}, ["hello", "bye"]),
@@ -87,14 +94,19 @@ GERMAN = ["Hallo, Welt", "Tschüss, du"]
         ("a.json", '{\n "text": "a"\n}\n{\n "text": "b"\n}', {}, ["a", "b"]),
         ("a.jsonl", "[5, 6]\n[7]\n", {}, [[5, 6], [7]]),
         ("a.json", "[[5, 6], [7]]", {}, [[5, 6], [7]]),
-        ("a.txt.xz", lzma.compress(b"a\n") + bytes(1 << 17) + lzma.compress(b"b\n"), {}, ["a", "b"]),
+        (
+            "a.txt.xz",
+            lzma.compress(b"a\n") + bytes(1 << 17) + lzma.compress(b"b\n"),
+            {},
+            ["a", "b"],
+        ),
         ("a.txt.gz", gzip.compress(b"a\n") + gzip.compress(b"b\n"), {}, ["a", "b"]),
         ("a.txt.bz2", bz2.compress(b"a\n") + bz2.compress(b"b\n"), {}, ["a", "b"]),
         ("a.txt.zst", zstd.compress(b"a\n") + zstd.compress(b"b\n"), {}, ["a", "b"]),
         ("a.txt.lz4", pa.compress(b"a\n", "lz4", asbytes=True) * 2, {}, ["a", "a"]),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_one_reading_is_possible(read, name, content, options, rows):
     assert read(name, content, **options) == rows
 
@@ -117,6 +129,7 @@ def zipped():
         ("a.csv", "It costs 1,000\n", {"header": False, "column": 0}, "--delimiter"),
         ("a.csv", "One, two\nThree, four\n", {"header": False, "column": 0}, "--delimiter"),
         ("a.csv", "Survey export\ntext\nhello\n", {}, "--column"),
+        ("a.csv", "Survey\n\nbody\nhello\n", {}, "--column"),
         ("a.csv", "text,Größe\na,1\n".encode("cp1252"), {}, "--encoding"),
         ("a.csv", "text\na\n".encode("utf-16"), {}, "--encoding utf-16"),
         ("a.csv", b"text\nab\n", {"encoding": "utf-16"}, "--encoding"),

@@ -38,9 +38,13 @@ def embed(source, output=None, **options):
         (True, 0.5, ["true", "0.5"]),
         (b"ab", "é", ["ab", "é"]),
         (np.datetime64(1, "ns"), "soon", ["1970-01-01 00:00:00.000000001", "soon"]),
-        (np.datetime64(1, "ns"), datetime.datetime(9999, 1, 1), ["1970-01-01 00:00:00.000000001", "9999-01-01 00:00:00"]),
+        (
+            np.datetime64(1, "ns"),
+            datetime.datetime(9999, 1, 1),
+            ["1970-01-01 00:00:00.000000001", "9999-01-01 00:00:00"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_files_whose_types_differ(tmp_path, first, second, kept):
     for name, value in (("1", first), ("2", second)):
         pq.write_table(pa.table({"text": ["a"], "value": [value]}), tmp_path / f"{name}.parquet")

@@ -51,18 +51,19 @@ class _Layout:
     def __init__(self, sample: list[str], delimiter: str, reading: Reading) -> None:
         self.dialect = _Dialect(delimiter, reading.quote)
         self.rows: list[list[str]] = []
-        last_lines = []
+        self.last_lines: list[int] = []  # of each row, counting from 1
         reader = self.dialect.reader(sample)
         for row in filter(_is_row, reader):
             self.rows.append(row)
-            last_lines.append(reader.line_num)
-        self.splits = 2 * sum(len(row) > 1 for row in self.rows) >= len(self.rows)
+            self.last_lines.append(reader.line_num)
+        split_rows = sum(len(row) > 1 for row in self.rows)
+        self.splits = split_rows >= max(1, len(self.rows) / 2)
         self.titles = 0
         self.is_named = False
         self.data_start = 0  # in lines
         if reading.header and self.rows:
             self._find_header(reading)
-            self.data_start = last_lines[self.titles]
+            self.data_start = self.last_lines[self.titles]
             self.splits = self.splits and len(self.rows[self.titles]) > 1
 
     def _find_header(self, reading: Reading) -> None:
@@ -70,14 +71,19 @@ class _Layout:
         widths = [_width(row) for row in self.rows]
         wanted = reading.content_columns or ["text"]
         for index, row in enumerate(self.rows[:_MOST_TITLE_ROWS]):
-            is_widest = all(width < widths[index] for width in widths[:index])
-            is_asked_for = reading.column is not None and max(widths[: index + 1]) == 1
-            if (is_widest or is_asked_for) and all(match_column(name, row) for name in wanted):
+            is_header = all(width < widths[index] for width in widths[:index])
+            if index and max(widths[: index + 1]) == 1:  # in one column, all rows look alike
+                is_set_apart = self.has_gap_above(index) and not self.rows[0][0].isidentifier()
+                is_header = is_set_apart or reading.column is not None
+            if is_header and all(match_column(name, row) for name in wanted):
                 self.titles = index
                 self.is_named = True
                 return
         least = min(2, max(mode(widths[1:] or widths), mode(widths)))
         self.titles = next(index for index, width in enumerate(widths) if width >= least)
+
+    def has_gap_above(self, index: int) -> bool:
+        return self.last_lines[index] - self.last_lines[index - 1] > 1
 
 
 def _is_row(cells: list[str]) -> bool:
@@ -116,11 +122,12 @@ def _choose_layout(sample: list[str], reading: Reading, tabs: bool) -> _Layout:
 
 def _refuse_possible_title(layout: _Layout, reading: Reading) -> None:
     """Above a single column, only its words or an empty line tell a title from a header."""
-    if not reading.header or reading.column:
+    if not reading.header or reading.column or len(layout.rows) < 2:
         return
     cells = [row[0] for row in layout.rows[:3]]
-    if match_column("text", cells) and not cells[0].isidentifier():
-        raise ValueError(f"its header could be {cells[0][:40]!r} or 'text'; name it with --column")
+    is_above_text = match_column("text", cells) and not cells[0].isidentifier()
+    if is_above_text or layout.has_gap_above(1):
+        raise ValueError(f"{cells[0][:40]!r} may be a title or the header; give --column")
 
 
 def _column_names(layout: _Layout, reading: Reading) -> list[str]:
