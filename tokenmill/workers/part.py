@@ -90,8 +90,8 @@ class PartBuilder:
     def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.Array:
         job = self.task.job
         column = self._inputs[name]
-        if not job.chunked:
-            return column.take(rows)
+        if not job.chunked:  # one result for each row, so no copy is needed
+            return column.slice(rows[0], len(rows))
         if name != job.reading.column or job.reading.input_type != "text":
             return _beside_chunks(column, rows)
         # Only a row without chunk text keeps its own: a copy for each chunk would be quadratic.
