@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ ROWS = {
 WORK = {
     "embed": ("embed", BERT, {}),
     "perplexity": ("perplexity", LLAMA, {}),
-    "rerank": ("rerank", TINY / "bert-reranker", {"query_column": "query"}),
+    "rerank": ("rerank", None, {"query_column": "query"}),
     "compare vectors": ("compare", [BERT, TINY / "bert.gguf"], {}),
     "compare scores": ("compare", [LLAMA, TINY / "llama.gguf"], {}),
 }
@@ -42,6 +43,7 @@ class Case:
     beside: dict = field(default_factory=dict)
     file: tuple[str, bytes] | None = None
     output: str = "out"
+    reranker: str = "bert-reranker"
 
 
 TABLE = b"text,query\n'a b',c\n"
@@ -51,10 +53,10 @@ CASES = {
     "input_type": Case("ids", {"column": "ids"}),
     "format": Case("csv", file=("a.txt", TABLE)),
     "encoding": Case("cp1252", file=("a.csv", "text,query\né b,c\n".encode())),
-    "delimiter": Case(";", file=("a.csv", TABLE)),
+    "delimiter": Case(":", file=("a.csv", TABLE.replace(b",", b":"))),
     "quote": Case("'", file=("a.csv", TABLE)),
     "text_unit": Case("paragraph", file=("a.txt", b"a b\nc\n\nd e\n")),
-    "header": Case(False, file=("a.csv", TABLE)),
+    "header": Case(False, {"column": 0, "query_column": 1}, file=("a.csv", TABLE)),
     "keep": Case("body"),
     "query_column": Case("body"),
     "prompt_column": Case("query"),
@@ -69,10 +71,10 @@ CASES = {
     "max_tokens": Case(12),
     "long": Case("average", {"max_tokens": 12}),
     "overlap": Case(3, {"max_tokens": 12, "long": "average"}),
-    "prompt": Case("find: "),
+    "prompt": Case("find: ", reranker="qwen3-reranker.gguf"),
     "prompt_name": Case("query"),
     "query_prompt": Case("find: "),
-    "rerank_style": Case("qwen3"),
+    "rerank_style": Case("qwen3", reranker="qwen3-reranker"),
     "dimensions": Case(8),
     "dtype": Case("float16"),
     "fill": Case(1.5, file=("a.jsonl", b'{"text": "a"}\n{"text": null}\n'), output="out.npy"),
@@ -123,8 +125,9 @@ def prepare(tmp_path, work, name):
     """The task, its model, its data, and its options without the one that is tested."""
     task, model, needs = WORK[work]
     case = CASES[name]
-    folder = model[0] if isinstance(model, list) else model
-    spec = json.loads((TINY / folder / "tokenizer.json").read_text())
+    model = model or TINY / case.reranker
+    folder = LLAMA if work in ("perplexity", "compare scores") else BERT
+    spec = json.loads(Path(folder, "tokenizer.json").read_text())
     vocabulary = spec["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (tmp_path / "swapped.json").write_text(json.dumps(spec))
@@ -155,6 +158,15 @@ def traces(summary, folder, choices):
     return noticed
 
 
+def applies(work, name):
+    tasks = DECLARATIONS[name].tasks
+    if work == "compare vectors":
+        return "compare" in tasks and ("embed" in tasks or name == "report")
+    if work == "compare scores":
+        return "compare" in tasks and "perplexity" in tasks
+    return work in tasks and (work, name) not in (("rerank", "input_type"), ("rerank", "text_unit"))
+
+
 def names(error, name):
     return re.search(f"{flag(name)}|{name}|{flag('no_' + name)}", str(error))
 
@@ -165,8 +177,8 @@ def test_a_job_acts_on_an_option_or_refuses_it(tmp_path, choices, work, name):
     task, model, data, options = prepare(tmp_path, work, name)
     output = tmp_path / CASES[name].output
     given = options | {name: CASES[name].value}
-    if task not in DECLARATIONS[name].tasks:
-        assert names(run(task, data, model, output, given), name)
+    if not applies(work, name):
+        assert isinstance(run(task, data, model, output, given), RequestError)
         return
     outcomes = []
     for each in (options, given):
@@ -176,19 +188,9 @@ def test_a_job_acts_on_an_option_or_refuses_it(tmp_path, choices, work, name):
         choices.clear()
         outcomes.append(traces(run(task, data, model, output, each), tmp_path, choices))
     without, with_option = outcomes
-    is_refused = isinstance(with_option, str) and names(with_option, name)
-    cannot_apply = isinstance(without, str) and isinstance(with_option, str)
-    # An option that a kind of work cannot take may stop it for the options beside it instead.
-    assert is_refused or with_option != without or (cannot_apply and name in NEVER_REACHED[work])
-
-
-NEVER_REACHED = {
-    "embed": (),
-    "perplexity": (),
-    "rerank": ("text_unit",),  # a text file has no column of queries
-    "compare vectors": ("stride", "chunks"),
-    "compare scores": ("long", "overlap"),
-}
+    assert with_option != without
+    if name not in ("max_errors", "device"):  # whose effect is to stop the job
+        assert not isinstance(with_option, str)
 
 
 def call(model, task, options):

@@ -184,7 +184,7 @@ def status(output: str, as_json: bool) -> None:
 @cli.command()
 @click.argument("model")
 @_JSON
-@_declared((*_TOKEN_OPTIONS, "pooling", "max_tokens", "prompt_name"))
+@_declared((*_TOKEN_OPTIONS, "pooling", "max_tokens", "prompt_name", "rerank_style"))
 def inspect(model: str, as_json: bool, **given: Any) -> None:
     """Show what a job would use, where each setting comes from, and any problem."""
     from tokenmill import describe

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -173,7 +172,7 @@ class Model:
     def _query_prompt(self, options: dict[str, Any]) -> str:
         if options.get("query_prompt") is not None:
             return options["query_prompt"]
-        prompts = self._prompts
+        prompts = self._file.prompts
         if prompts.get("query"):
             return prompts["query"]
         for_documents = options.get("prompt")
@@ -182,16 +181,8 @@ class Model:
                 f"Documents get the prompt {for_documents!r}, and the model stores none for "
                 "queries; pass query_prompt=, which may be empty."
             )
-        return prompts.get("query", self._default_prompt)
-
-    @cached_property
-    def _prompts(self) -> dict[str, str]:
-        return Resolver(self._file, Options()).prompts()
-
-    @cached_property
-    def _default_prompt(self) -> str:
-        name = self._file.file.get("tokenmill.default_prompt_name", str)
-        return self._prompts.get(name, "")
+        default_name = self._file.file.get("tokenmill.default_prompt_name", str)
+        return prompts.get("query", prompts.get(default_name, ""))
 
     def _column(self, task: Task, rows: Rows, name: str) -> np.ndarray:
         table = task.compute(rows)

@@ -9,7 +9,7 @@ from tokenmill.errors import RequestError
 from tokenmill.io.manifest import Manifest
 from tokenmill.job import tokenizer_identity
 from tokenmill.options import DECLARATIONS, Options
-from tokenmill.resolve import Resolver
+from tokenmill.resolve import Resolver, stored_rank_options
 from tokenmill.scheduler.resume import stored_arithmetic
 
 # How a job read its corpus says nothing about later rows, and its precision is in its arithmetic.
@@ -31,7 +31,7 @@ def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, Stor
             "That job is from a later tokenmill; upgrade, or load its model by name instead."
         )
     file = open_model(stored["source"])
-    if file.sha256 != stored["sha256"]:
+    if not file.is_same_as(stored):
         raise RequestError(f"The model {stored['label']} has changed since that job ran.")
     if settings["tokenizer"]:
         text = Resolver(file, Options(tokenizer=tokenizer)).text()
@@ -49,8 +49,13 @@ def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, Stor
     }
     if task == "embed":
         options["query_prompt"] = manifest.query_prompt
+    if task == "rerank":
+        options |= stored_rank_options(settings)
     if options.get("long") == "chunk":  # a query is one vector
         options |= {"long": "truncate", "overlap": None}
-    if options.get("chat_turns") == "all":  # the default, which most protocols do not take
+    # Defaults that some protocols refuse to be given.
+    if options.get("chat_turns") == "all":
         del options["chat_turns"]
+    if not options["parse_special"]:
+        del options["parse_special"]
     return file, StoredJob(task, options, stored_arithmetic(manifest)[0])

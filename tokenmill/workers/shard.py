@@ -51,6 +51,9 @@ class ShardRows:
             )
 
         self.seconds, self.groups = column(reading.second_column), column(reading.group_column)
+        for row, value in enumerate(self.values):
+            if self.seconds and isinstance(value, RowError):  # or its null query would be blamed
+                self.seconds[row] = value
 
     @staticmethod
     def read(shard: Shard, corpus: Corpus) -> "ShardRows":
