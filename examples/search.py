@@ -16,7 +16,7 @@ model = "sentence-transformers/all-MiniLM-L6-v2"
 tokenmill.embed(corpus, model, output, long="chunk", overlap=32)
 
 # Loading the output, not the model, gives the query the same settings as the corpus.
-query = tokenmill.load(output).embed(question)
+query = tokenmill.load(output).embed_query(question)
 hits = duckdb.execute(
     "SELECT list_dot_product(embedding, ?::FLOAT[]) AS score, text FROM read_parquet(?) "
     "WHERE _error IS NULL ORDER BY score DESC LIMIT 3",

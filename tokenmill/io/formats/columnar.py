@@ -29,7 +29,7 @@ def read_arrow(raw: pa.NativeFile) -> Iterator[pa.Table]:
     else:
         reader = pa.ipc.open_stream(raw)
         batches = iter(reader)
-    return _resized(map(pa.table, batches), reader.schema)
+    return _resized(_as_tables(batches), reader.schema)
 
 
 def read_parquet(raw: pa.NativeFile) -> Iterator[tuple[pa.Table, float]]:
@@ -38,7 +38,7 @@ def read_parquet(raw: pa.NativeFile) -> Iterator[tuple[pa.Table, float]]:
     stored_bytes = sum(_row_group_bytes(parquet))
     batch_rows = min(PIECE_BYTES * rows // (stored_bytes + 1), _MOST_ROWS_DECODED)
     batches = parquet.iter_batches(max(1, batch_rows), use_threads=False)
-    return _with_shares(_resized(map(pa.table, batches), parquet.schema_arrow), rows)
+    return _with_shares(_resized(_as_tables(batches), parquet.schema_arrow), rows)
 
 
 def has_small_row_groups(raw: pa.NativeFile) -> bool:
@@ -54,8 +54,9 @@ def has_small_row_groups(raw: pa.NativeFile) -> bool:
 
 def _stays_small(parquet: pq.ParquetFile, row_group: int) -> bool:
     size = 0
-    for batch in parquet.iter_batches(_MOST_ROWS_DECODED, [row_group], use_threads=False):
-        size += _decoded_bytes(batch)
+    batches = parquet.iter_batches(_MOST_ROWS_DECODED, [row_group], use_threads=False)
+    for table in _as_tables(batches):
+        size += _decoded_bytes(table)
         if size > _LARGEST_DECODED_ROW_GROUP:
             return False
     return True
@@ -67,20 +68,22 @@ def read_row_groups(raw: pa.NativeFile, first: int) -> Iterator[pa.Table]:
         yield parquet.read_row_group(index, use_threads=False)
 
 
+def _as_tables(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    return (pa.Table.from_batches([batch]) for batch in batches)
+
+
 def _row_group_bytes(parquet: pq.ParquetFile) -> list[int]:
     metadata = parquet.metadata
     return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
 
 
-def _decoded_bytes(table: pa.Table | pa.RecordBatch) -> int:
-    size = 0
-    for column in pa.table(table).columns:
-        if pa.types.is_dictionary(column.type) and kind_of_type(column.type.value_type) == "text":
-            for chunk in column.chunks:
+def _decoded_bytes(table: pa.Table) -> int:
+    size = table.nbytes
+    for field in table.schema:
+        if pa.types.is_dictionary(field.type) and kind_of_type(field.type.value_type) == "text":
+            for chunk in table[field.name].chunks:
                 lengths = pc.binary_length(chunk.dictionary).take(chunk.indices)
-                size += pc.sum(lengths, min_count=0).as_py()
-        else:
-            size += column.nbytes
+                size += pc.sum(lengths, min_count=0).as_py() - chunk.dictionary.nbytes
     return size
 
 

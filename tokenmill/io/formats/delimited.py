@@ -87,7 +87,7 @@ class _Layout:
 
 
 def _is_row(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells) or cells == [""]  # a lone "" is an empty text
+    return any(map(str.strip, cells)) or cells == [""]  # a lone "" is an empty text
 
 
 def _width(cells: list[str]) -> int:
@@ -191,7 +191,7 @@ def _rows(lines: Iterator[str], dialect: _Dialect, width: int, done: int) -> Ite
                 lines = chain(ahead, lines)
                 break
             done += 1
-            yield from dialect.reader([line])
+            yield line.rstrip("\r\n").split("\t") if line.strip() else []
     reader = dialect.reader(lines, strict=True)
     try:
         yield from reader
