@@ -150,6 +150,23 @@ def test_a_path_that_a_node_cannot_see_is_reported_at_the_start(tmp_path, cluste
     assert "cannot see /proc/self/cwd/a.txt" in done.stderr
 
 
+def test_a_bug_on_a_node_and_a_node_with_other_code_stop_the_job(tmp_path, cluster):
+    script = f"""
+import pytest, ray, tokenmill
+from tokenmill.scheduler import driver, work
+ray.init(address={cluster.address!r})
+real = driver.Driver._target
+driver.Driver._target = lambda *arguments: real(*arguments)._replace(kept=None)
+with pytest.raises(work.BugError, match=r"(?s)Traceback.*worker.py.*AttributeError"):
+    tokenmill.embed(["fig"], {BERT!r}, {str(tmp_path / "out")!r}, workers=1)
+tokenmill.version.source_hash = lambda patterns: "edited"
+with pytest.raises(tokenmill.RequestError, match="driver has .*build edited"):
+    tokenmill.embed(["fig"], {BERT!r}, workers=1)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+    assert not list((tmp_path / "out").glob("part*"))
+
+
 def test_a_callers_own_ray_and_ray_data(cluster):
     script = f"""
 import numpy, ray, tokenmill

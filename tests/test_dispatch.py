@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import time
 from concurrent.futures import Future
 
@@ -9,7 +10,7 @@ import pytest
 
 from tokenmill import JobError
 from tokenmill.scheduler.dispatch import Dispatcher
-from tokenmill.scheduler.work import run_shard
+from tokenmill.scheduler.work import BugError, run_shard
 from tokenmill.workers.shard import Shard
 
 
@@ -112,6 +113,34 @@ def test_a_hung_worker_does_not_hold_the_job(size):
     cluster = Pretend(lambda worker, call: receipt(call) if worker else ..., size)
     assert run(cluster, 5) == [(index, []) for index in range(5)]
     assert cluster.killed == [0]
+
+
+@pytest.mark.parametrize("error", [JobError("no space"), BugError("trace")])
+def test_a_copy_that_fails_does_not_beat_its_healthy_twin(error):
+    slow = Future()
+
+    def submit(worker, call):
+        if worker == 0:
+            return slow
+        if call.method == "run":
+            threading.Timer(0.02, lambda: slow.done() or slow.set_result((0, []))).start()
+        return Pretend(lambda *_: error if call.method == "run" else None).submit(worker, call)
+
+    cluster = Pretend(None, size=2)
+    cluster.submit = submit
+    assert run(cluster, 1) == [(0, [])]
+
+
+def test_a_bug_on_a_worker_stops_the_job_at_once():
+    calls = []
+
+    def behave(worker, call):
+        calls.append(call.method)
+        return BugError("trace")
+
+    with pytest.raises(BugError, match="trace"):
+        run(Pretend(behave), 1)
+    assert calls == ["run"]
 
 
 def test_late_workers_get_work():

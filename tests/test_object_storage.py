@@ -1,10 +1,15 @@
 """Input and output on a real S3-compatible server: SeaweedFS, on loopback."""
 
+import http.client
+import http.server
 import json
+import re
 import shutil
 import socket
 import subprocess
+import threading
 import time
+from urllib.parse import parse_qs, urlsplit
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +18,8 @@ from support import BERT, cli, cli_json, texts, vectors
 
 import tokenmill
 from tokenmill import JobError
+from tokenmill.io.location import Location
+from tokenmill.io.memory import Paths
 from tokenmill.io.store import Store
 
 KEY, SECRET = "test-access-key", "test-secret-never-to-be-stored"
@@ -91,6 +98,113 @@ def server(tmp_path_factory):
     finally:
         process.kill()
         process.wait()
+
+
+class Relay(http.server.BaseHTTPRequestHandler):
+    """Passes requests to the S3 server, but answers with any error that `refusal` gives."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def read_body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        chunks = []
+        size = None
+        while size != 0:
+            line = self.rfile.readline()
+            size = int(line, 16)
+            chunks.append(line + self.rfile.read(size + 2))
+        return b"".join(chunks)
+
+    def relay(self):
+        body = self.read_body()
+        if refusal := self.server.refusal(self.command, self.path):
+            status, code = refusal
+            reply = f"<Error><Code>{code}</Code><Message>No</Message></Error>".encode()
+            headers = [("Content-Length", str(len(reply)))]
+        else:
+            connection = http.client.HTTPConnection(self.server.target)
+            connection.request(self.command, self.path, body, dict(self.headers))
+            response = connection.getresponse()
+            reply = response.read()
+            status = response.status
+            headers = [pair for pair in response.getheaders() if pair[0] != "Transfer-Encoding"]
+            if response.getheader("Content-Length") is None:
+                headers.append(("Content-Length", str(len(reply))))
+            connection.close()
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(reply)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def relay(server):
+    _, uri = server
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
+        relay.target = parse_qs(urlsplit(uri("")).query)["endpoint_override"][0]
+        relay.uri = lambda path: uri(path).replace(relay.target, f"127.0.0.1:{relay.server_port}")
+        threading.Thread(target=relay.serve_forever, args=[0.01]).start()
+        yield relay
+        relay.shutdown()
+
+
+def test_every_request_of_a_job_may_fail_once(server, relay, monkeypatch):
+    """The S3 library does not itself retry this error."""
+    monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "6")
+    failed = set()
+
+    def refusal(method, path):
+        key = (method, re.sub(r"\?.*|[0-9a-f]{10,}", "", path))
+        if key in failed:
+            return None
+        failed.add(key)
+        return 400, "BadDigest"
+
+    relay.refusal = refusal
+    summary = tokenmill.embed(relay.uri("in/0.txt.gz"), BERT, relay.uri("flaky.parquet"))
+    assert summary.table["text"].to_pylist() == ROWS[:30]
+    assert {("GET", "/bucket/in/0.txt.gz"), ("PUT", "/bucket/flaky.parquet")} <= failed
+
+
+@pytest.mark.parametrize("size", [5, 11 << 20])
+@pytest.mark.parametrize("earlier", [b"old", None])
+def test_a_failed_upload_changes_nothing(server, relay, earlier, size):
+    name = f"upload-{bool(earlier)}-{size}"
+    direct = Location.parse(server[1](name))
+    if earlier:
+        direct.write(earlier)
+
+    def refusal(method, path):
+        # A large object goes in parts, of which the first gets through.
+        passes = method != "PUT" or (size > 5 and "partNumber=1&" in path)
+        return None if passes else (403, "AccessDenied")
+
+    relay.refusal = refusal
+    with pytest.raises(OSError, match="ACCESS_DENIED"):
+        Location.parse(relay.uri(name)).write(bytes(size))
+    assert (direct.read() if direct.exists() else None) == earlier
+
+
+def test_keys_with_spaces_and_wildcards(server):
+    s3, uri = server
+    keys = ["odd keys/a b.txt", "odd keys/c[1].txt", "odd keys/what?.txt", "odd keys/é #1+5%.txt"]
+    for number, key in enumerate(keys):
+        with s3.open_output_stream(f"bucket/{key}") as file:
+            file.write(f"row {number}".encode())
+    table = tokenmill.embed(Paths(map(uri, keys)), BERT, uri("odd out [1]")).table
+    assert table["_file"].to_pylist() == [f"s3://bucket/{key}" for key in keys]
+    again = tokenmill.embed(uri("odd keys/*.tx?"), BERT, uri("odd out [1]"), overwrite=True)
+    assert pq.read_table("bucket/odd out [1]", filesystem=s3).num_rows == again.rows == 4
+    assert not [name for name in Location.parse(uri("odd out [1]")).names() if "pending" in name]
 
 
 def test_a_job_reads_writes_and_resumes_there_and_stores_no_credentials(server):

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pyarrow.parquet as pq
 import pytest
@@ -28,7 +29,8 @@ from tokenmill import JobError, RequestError
 from tokenmill.core.embedding import Embedder
 from tokenmill.io.location import Location
 from tokenmill.io.store import Store
-from tokenmill.workers.worker import Worker
+from tokenmill.options import flag
+from tokenmill.scheduler.status import read_status
 
 
 @pytest.fixture
@@ -190,19 +192,107 @@ def test_a_full_disk_stops_cleanly_and_the_job_resumes(corpus, out, monkeypatch)
     assert cli_json("status", out)["state"] == "done"
 
 
-def test_a_row_that_raises_is_isolated_and_a_fault_in_all_rows_is_not_blamed_on_them(
-    corpus, out, monkeypatch
-):
-    embed, rows = Embedder.embed, texts(60)
-    monkeypatch.setattr(
-        Embedder, "embed", lambda self, values: 1 / 0 if rows[17] in values else embed(self, values)
-    )
-    errors = tokenmill.embed(corpus, BERT).table["_error"].to_pylist()
+def test_a_bug_stops_the_job_and_a_row_that_exhausts_memory_does_not(corpus, out, monkeypatch):
+    embed = Embedder.embed
+    raised = ZeroDivisionError
+
+    def fails_on_one_row(self, values):
+        if texts(60)[17] in values:
+            raise raised
+        return embed(self, values)
+
+    monkeypatch.setattr(Embedder, "embed", fails_on_one_row)
+    with pytest.raises(ZeroDivisionError):
+        tokenmill.embed(corpus, BERT, out, shard_rows=10)
+    assert read(out)["_error"].to_pylist() == [None] * 10
+    raised = MemoryError
+    errors = tokenmill.embed(corpus, BERT, out).table["_error"].to_pylist()
     assert [i for i, error in enumerate(errors) if error] == [17]
-    assert "ZeroDivisionError" in errors[17]
-    monkeypatch.setattr(Worker, "run", lambda *_: 1 / 0)
-    with pytest.raises(JobError, match=r"keeps failing.*ZeroDivisionError"):
+    assert "out of memory" in errors[17]
+
+
+def test_a_passing_error_in_writing_is_retried_after_a_pause(corpus, out, monkeypatch):
+    fsync = os.fsync
+    failures = []
+
+    def failing_for_a_while(file):
+        if len(stamps(out)) == 1 and (not failures or time.monotonic() < failures[0] + 0.5):
+            failures.append(time.monotonic())
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        fsync(file)
+
+    monkeypatch.setattr(os, "fsync", failing_for_a_while)
+    assert tokenmill.embed(corpus, BERT, out, shard_rows=20).table["text"].to_pylist() == texts(60)
+    assert 1 < len(failures) < 12
+
+
+def test_storage_that_goes_on_failing_stops_the_job(corpus, out, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "0.1")
+    monkeypatch.setattr(Store, "commit_part", failing)
+    with pytest.raises(JobError, match=r"Input/output error.*resume"):
         tokenmill.embed(corpus, BERT, out)
+
+
+@pytest.mark.parametrize("name", ["out", "out.npy"])
+def test_options_of_a_rerun_take_effect_or_are_refused(tmp_path, name):
+    rows = [None, "fig", "owl " * 200, "elk"]
+    options = {"model": BERT, "output": tmp_path / name, "long": "error"}
+    if name == "out.npy":
+        options["fill"] = float("nan")
+    tokenmill.embed(rows, shard_rows=1, query_prompt="find: ", **options)
+    store = Store(Location.parse(tmp_path / name))
+    for change in ({"shard_rows": 2}, {"limit": 2}, {"fill": 1}, {"address": "a", "workers": 0}):
+        with pytest.raises(RequestError, match=flag(next(iter(change)))):
+            tokenmill.embed(rows, **options | change)
+    with pytest.raises(JobError, match="1 rows failed, more than the 0"):
+        tokenmill.embed(rows, max_errors=0, **options)
+    assert store.succeeded()
+    again = tokenmill.embed(rows, shard_rows=1, **options)
+    assert (again.shards_reused, again.column) == (4, "text")
+    assert store.read_manifest().query_prompt == "find: "
+    assert tokenmill.embed(rows, query_prompt="", **options).shards_reused == 4
+    assert store.read_manifest().query_prompt == ""
+
+
+@pytest.mark.parametrize("shard_rows", [1, 3])
+def test_the_limit_on_errors_blames_no_null_row(shard_rows):
+    rows = [None, "fig", "owl " * 200]
+    with pytest.raises(JobError, match="row 2 of the input"):
+        tokenmill.embed(rows, BERT, long="error", max_errors=0, shard_rows=shard_rows)
+
+
+@pytest.fixture
+def old_jobs(tmp_path):
+    """What fixtures/make_format_1.py made, with the models where they now are."""
+    jobs = shutil.copytree(FIXTURES / "format-1-jobs", tmp_path / "jobs")
+    for path in jobs.glob("*/_manifest.json"):
+        path.write_text(path.read_text().replace("/fixtures", str(FIXTURES)))
+    return jobs
+
+
+def test_each_kind_of_output_of_format_1_opens(old_jobs):
+    for name in ("folder", "file.parquet", "file.npy", "joined"):
+        assert read_status(old_jobs / name)["state"] == "done"
+    stopped = read_status(old_jobs / "stopped")
+    assert (stopped["state"], stopped["rows"], stopped["rows_total"]) == ("stopped", 2, 3)
+    table = read(old_jobs / "folder")
+    for name in ("folder", "stopped", "file.parquet", "file.npy"):
+        found = tokenmill.load(old_jobs / name).embed(table["text"].to_pylist())
+        assert cosines(found, vectors(table)).min() > 0.998
+    (old_jobs / "folder/part-0000000000.parquet").unlink()
+    assert read_status(old_jobs / "folder")["state"] == "damaged"
+
+
+@pytest.mark.parametrize("name", ["folder", "stopped", "file.parquet"])
+def test_an_output_of_format_1_can_be_overwritten(old_jobs, name):
+    with pytest.raises(RequestError, match="--overwrite"):
+        tokenmill.embed(["new"], BERT, old_jobs / name)
+    tokenmill.embed(["new"], BERT, old_jobs / name, overwrite=True)
+    assert read(old_jobs / name)["text"].to_pylist() == ["new"]
+    assert read_status(old_jobs / name)["state"] == "done"
 
 
 def test_a_stored_output_of_format_1_opens(tmp_path):

@@ -30,18 +30,15 @@ class Summary(dict[str, Any]):
     def table(self) -> "pa.Table":
         """All results, in memory."""
         import pyarrow as pa
-        import pyarrow.parquet as pq
+
+        from tokenmill.io.store import read_parquet
 
         if not (store := self.__dict__.get("store")) or store.output.name.lower().endswith(
             (".npy", ".jsonl")
         ):
             raise RequestError("Only a job that ran, with a Parquet output or none, has a table.")
-        if store.single_file:
-            return pq.read_table(store.output.open())
-        return pa.concat_tables(
-            pq.read_table(store.part(index).open()).replace_schema_metadata()
-            for index in store.part_numbers()
-        )
+        files = [store.single_file] if store.single_file else map(store.part, store.part_numbers())
+        return pa.concat_tables(map(read_parquet, files))
 
     def __str__(self) -> str:
         from tokenmill.printing import summary_lines

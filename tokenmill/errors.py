@@ -16,6 +16,10 @@ class RequestError(TokenmillError, ValueError):
     exit_status = 2
 
 
+class MismatchError(RequestError):
+    """The output holds a job that this one cannot go on with."""
+
+
 class JobError(TokenmillError, RuntimeError):
     """A job started and could not finish. What it committed stays, and it can be resumed."""
 

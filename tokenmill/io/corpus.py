@@ -9,15 +9,17 @@ import hashlib
 import heapq
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from tokenmill.errors import JobError
+from tokenmill.io.checksum import read_checked, write_checked
 from tokenmill.io.columns import check_columns, estimate_tokens, unify
 from tokenmill.io.inputs import InputFile
 from tokenmill.io.location import Location
+from tokenmill.io.python_values import python_values
 from tokenmill.io.readers import (
     has_small_row_groups,
     is_small,
@@ -84,12 +86,33 @@ def content_hash(file: InputFile, reading: Reading) -> str:
     with reading_errors(file):
         if file.location is None:
             for table, _ in read_pieces(file, reading):
-                total.update(repr(table.to_pydict()).encode())
+                total.update(_as_bytes(table))
         else:
             with file.location.open() as raw:
                 while block := raw.read_buffer(1 << 20):
                     total.update(block)
     return total.hexdigest()
+
+
+def _as_bytes(table: pa.Table) -> bytes:
+    """Row by row, so that it does not matter where one piece ends and the next begins."""
+    batches = table.to_batches()
+    rows = (row for batch in batches for row in python_values(batch.to_struct_array()))
+    return "".join(map(repr, rows)).encode()
+
+
+def changed_input(name: str) -> JobError:
+    return JobError(
+        f"The input {name} changed, or went, while the job ran; run the same command once "
+        "nothing is writing to it."
+    )
+
+
+def _check_size_and_time(file: InputFile) -> None:
+    if file.location:
+        info = file.location.info()
+        if (info.size, info.mtime_ns or 0) != (file.size, file.modified):
+            raise changed_input(file.name)
 
 
 class Corpus:
@@ -105,13 +128,21 @@ class Corpus:
         source = Source(
             file.name, file.size, file.modified, sha256, self._storage(file, limit), stage
         )
-        if source.storage == "row groups":
-            tables: Iterable[pa.Table] = read_row_groups(file, self.reading)
-        else:
-            tables = _first_rows((table for table, _ in read_pieces(file, self.reading)), limit)
-        source = self.stage(source, tables, sizing, file)
-        source.size, source.modified = file.size, file.modified
-        return source
+
+        def tables() -> Iterator[pa.Table]:
+            if source.storage == "row groups":
+                yield from read_row_groups(file, self.reading)
+            else:
+                pieces = (table for table, _ in read_pieces(file, self.reading))
+                yield from _first_rows(pieces, limit)
+            _check_size_and_time(file)
+            # Staged rows are never compared with the file again, and its time can be put back.
+            hashed_and_staged = file.location and not trial and source.storage == "staged"
+            if hashed_and_staged and content_hash(file, self.reading) != sha256:
+                raise changed_input(file.name)
+
+        measured = self.stage(source, tables(), sizing, file)
+        return replace(measured, size=file.size, modified=file.modified)
 
     def stage(
         self,
@@ -120,19 +151,17 @@ class Corpus:
         sizing: Sizing,
         file: InputFile | None = None,
     ) -> Source:
-        """Measure the pieces and, if `source` is staged, write those that are not there yet."""
-        staged, record = source.storage == "staged", self.staging / f"{source.stage}.json"
-        if staged and record.exists():
-            return Source(**json.loads(record.read()))
-        schema, rows = pa.schema([]), 0
+        """Measure the pieces and, if `source` is staged, write them and then their record."""
+        staged = source.storage == "staged"
+        if staged:
+            if earlier := self.staged(source.stage):
+                return earlier
+            self._record(source.stage).delete()
+        schema = pa.schema([])
+        rows = 0
         for index, table in enumerate(tables):
-            if staged and not (piece := self._piece(source.stage, index)).exists():
-                options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-                with (
-                    piece.committing() as out,
-                    pa.ipc.new_stream(out, table.schema, options=options) as writer,
-                ):
-                    writer.write_table(table.combine_chunks())
+            if staged:
+                write_checked(self._piece(source.stage, index), _as_arrow_stream(table))
             tokens = estimate_tokens(table, self.reading)
             long = [
                 [int(tokens[row]), rows + int(row)]
@@ -148,16 +177,23 @@ class Corpus:
                     table.schema,
                     Reading(self.reading.column, input_type=self.reading.input_type),
                 )
-            schema, rows = unify([schema, table.schema]), rows + len(table)
+            schema = unify([schema, table.schema])
+            rows += len(table)
         if file and rows:
             check_columns(file, schema, self.reading)
         source.schema = encode_schema(schema)
         if staged:
-            record.write(json.dumps(asdict(source)).encode())
+            write_checked(self._record(source.stage), json.dumps(asdict(source)).encode())
         return source
 
-    def is_readable(self, source: Source) -> bool:
-        return source.storage != "staged" or (self.staging / f"{source.stage}.json").exists()
+    def staged(self, stage: str) -> Source | None:
+        """What was staged under that name, if all its pieces are there and whole."""
+        record = read_checked(self._record(stage))
+        if record is None:
+            return None
+        source = Source(**json.loads(record))
+        pieces = (self._piece(stage, index) for index in range(len(source.pieces)))
+        return source if all(map(read_checked, pieces)) else None
 
     def read(self, part: Slice) -> pa.Table:
         key = (part.stage, part.piece)
@@ -167,15 +203,22 @@ class Corpus:
 
     def _read_piece(self, part: Slice) -> pa.Table:
         if part.storage == "staged":
-            with self._piece(part.stage, part.piece).open() as raw:
-                return pa.ipc.open_stream(raw).read_all()
-        assert part.file.location
-        info = part.file.location.info()
-        if (info.size, info.mtime_ns or 0) != (part.file.size, part.file.modified):
-            raise JobError(f"The input {part.file.name} changed, or went, while the job ran.")
-        if part.storage == "row groups":
-            return next(read_row_groups(part.file, self.reading, part.piece))
-        return [table for table, _ in read_pieces(part.file, self.reading)][part.piece]
+            data = read_checked(self._piece(part.stage, part.piece))
+            if data is None:
+                raise JobError(
+                    f"The staged copy of {part.file.name} was damaged while the job ran; run the "
+                    "same command to mend it."
+                )
+            return pa.ipc.open_stream(data).read_all()
+        try:
+            if part.storage == "row groups":
+                return next(read_row_groups(part.file, self.reading, part.piece))
+            return [table for table, _ in read_pieces(part.file, self.reading)][part.piece]
+        finally:  # a change explains a failure to read, and spoils what was read
+            _check_size_and_time(part.file)
+
+    def _record(self, stage: str) -> Location:
+        return self.staging / f"{stage}.json"
 
     def _piece(self, stage: str, index: int) -> Location:
         return self.staging / f"{stage}-{index}.arrows"
@@ -186,6 +229,14 @@ class Corpus:
         if has_small_row_groups(file, self.reading):
             return "row groups"
         return "whole" if is_small(file, self.reading) else "staged"
+
+
+def _as_arrow_stream(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table.combine_chunks())
+    return sink.getvalue().to_pybytes()
 
 
 def _first_rows(tables: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:

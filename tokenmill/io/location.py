@@ -7,6 +7,7 @@ import re
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from tokenmill.io.uri import parse_uri
 T = TypeVar("T")
 TEMPORARY_NAME = re.compile(r"_writing-[0-9a-f]{16}")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # how Python holds such bytes of a name
+_UPLOAD_BYTES = 60 << 20  # a whole number of the parts in which Arrow sends to S3
 _LARGEST_COPY = 5 << 30  # that S3 makes of an object
 
 
@@ -164,16 +166,18 @@ class Location:
             self._upload(finished)
 
     def _upload(self, finished: str) -> None:
-        # One call into Arrow, which Ctrl-C cannot cut short.
-        self._retried(
-            lambda: fs.copy_files(
-                finished,
-                self.path,
-                source_filesystem=fs.LocalFileSystem(),
-                destination_filesystem=self.filesystem,
-                use_threads=False,
-            )
-        )
+        def attempt() -> None:
+            with (
+                open(finished, "rb") as file,
+                self.filesystem.open_output_stream(self.path, compression=None) as upload,
+            ):
+                while block := file.read(_UPLOAD_BYTES):
+                    upload.write(block)
+                    upload.flush()  # or all that is not yet sent waits in memory
+
+        # Ctrl-C would close the stream, and so publish half a file. It cannot reach a thread.
+        with ThreadPoolExecutor(1) as thread:
+            self._retried(lambda: thread.submit(attempt).result())
 
     def _sync(self) -> None:
         folder = os.open(self.path, os.O_RDONLY)

@@ -4,10 +4,11 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import MismatchError
 from tokenmill.io.corpus import Source, digest
 
-FORMAT_VERSION = 1
+# Format 1 is read as it is. It lacks `shard_rows`, `query_prompt` and its results' checksums.
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Manifest:
     inputs: list[Source] = field(default_factory=list)
     windows: Source | None = None  # if the inputs are joined, the rows that shards cover instead
     shard_ends: list[int] = field(default_factory=list)  # counting rows across all sources
+    shard_rows: int | None = None  # as it was last given
     share_tokens: int = 0  # a longer row is scored in shares of this size
     sample_every: int = 1  # rows between those kept for comparing neighbours
     query_prompt: str | None = None  # for queries only, so it decides no row's result
@@ -30,6 +32,14 @@ class Manifest:
     @property
     def rows(self) -> int:
         return self.shard_ends[-1] if self.shard_ends else 0
+
+    @property
+    def has_checksums(self) -> bool:
+        return self.format >= 2
+
+    def owner(self) -> str:
+        """A token that two drivers share only if they would write the same parts."""
+        return digest([self.identity(), self.shard_ends, [s.sha256 for s in self.sources]])
 
     def identity(self) -> str:
         """Of the computation. It stays the same when inputs are added."""
@@ -46,15 +56,16 @@ class Manifest:
     def from_json(data: bytes, name: str) -> "Manifest":
         try:
             values = json.loads(data)
-            if (version := values["format"]) != FORMAT_VERSION:
-                raise RequestError(
-                    f"{name} has format {version}, from a later tokenmill; upgrade to open it."
+            if values["format"] > FORMAT_VERSION:
+                raise MismatchError(
+                    f"{name} has format {values['format']}, from a later tokenmill; upgrade to "
+                    "open it."
                 )
             values["inputs"] = [Source(**source) for source in values["inputs"]]
-            return Manifest(
-                **values | {"windows": values["windows"] and Source(**values["windows"])}
-            )
-        except RequestError:
+            if values["windows"]:
+                values["windows"] = Source(**values["windows"])
+            return Manifest(**values)
+        except MismatchError:
             raise
         except (ValueError, KeyError, TypeError):
-            raise RequestError(f"{name} is damaged; pass --overwrite to start again.") from None
+            raise MismatchError(f"{name} is damaged; pass --overwrite to start again.") from None

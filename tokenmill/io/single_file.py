@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -11,19 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import JobError
-from tokenmill.io.store import Store, parquet_writer
+from tokenmill.io.python_values import python_values
+from tokenmill.io.store import parquet_writer
 
 VECTOR_TYPES = {"float32": np.float32, "float16": np.float16, "int8": np.int8, "binary": np.uint8}
 
 
-def write_parquet(store: Store, file: IO[bytes], schema: pa.Schema) -> None:
+def write_parquet(tables: Iterable[pa.Table], file: IO[bytes], schema: pa.Schema) -> None:
     with parquet_writer(file, schema) as writer:
-        for table in store.tables():
-            writer.write_table(table)
+        for table in tables:
+            writer.write_table(table.cast(schema))  # Parquet gives seconds back as milliseconds
 
 
-def write_json_lines(store: Store, file: IO[bytes]) -> None:
-    for table in store.tables():
+def write_json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    for table in tables:
         for batch in table.to_batches(256):
             columns = [_json_values(column) for column in batch.columns]
             keys = [json.dumps(name, ensure_ascii=False) + ":" for name in batch.schema.names]
@@ -35,8 +36,6 @@ def write_json_lines(store: Store, file: IO[bytes]) -> None:
 
 
 def _json_values(column: pa.Array) -> Iterator[str] | list[str]:
-    if pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
-        column = column.cast(pa.string())  # Python's own types have no nanoseconds
     if pa.types.is_list(column.type) and column.type.value_type in (pa.float32(), pa.float16()):
         # Arrow prints floats ten times as fast as `json` does, and in their shortest form.
         numbers = column.cast(pa.list_(pa.float32()))
@@ -44,7 +43,8 @@ def _json_values(column: pa.Array) -> Iterator[str] | list[str]:
             joined = pc.binary_join(numbers.cast(pa.list_(pa.string())), ",").to_pylist()
             return ["null" if row is None else f"[{row}]" for row in joined]
     return (
-        json.dumps(_plain(value), ensure_ascii=False, default=str) for value in column.to_pylist()
+        json.dumps(_plain(value), ensure_ascii=False, default=str)
+        for value in python_values(column)
     )
 
 
@@ -60,27 +60,31 @@ def _plain(value: Any) -> Any:
 
 
 def write_npy(
-    store: Store, file: IO[bytes], shape: tuple[int, int], dtype: str, fill: float | None
+    tables: Iterable[pa.Table],
+    file: IO[bytes],
+    shape: tuple[int, int],
+    dtype: str,
+    fill: float | None,
 ) -> None:
     type = np.dtype(VECTOR_TYPES[dtype])
     np.lib.format.write_array_header_1_0(
         file, {"descr": type.str, "fortran_order": False, "shape": shape}
     )
-    for table in store.tables(["embedding", "_file", "_row", "_error"]):
+    for table in tables:
         column = table["embedding"].combine_chunks()
         vectors = column.flatten().to_numpy().reshape(-1, shape[1])
         if column.null_count:
             if fill is None:
                 row = (
-                    table.drop_columns("embedding")
+                    table.select(["_file", "_row", "_error"])
                     .filter(column.is_null())
                     .slice(0, 1)
                     .to_pylist()[0]
                 )
                 raise JobError(
-                    f"Row {row['_row']} of {row['_file']} failed ({row['_error']}), and a "
-                    ".npy file has "
-                    "no nulls; run again with --fill VALUE, which reuses all that was computed."
+                    f"Row {row['_row']} of {row['_file'] or 'the input'} failed "
+                    f"({row['_error']}), and a .npy file has no nulls; run again with --fill "
+                    "VALUE, which reuses all that was computed."
                 )
             found, vectors = vectors, np.full((len(column), shape[1]), fill, type)
             vectors[column.is_valid().to_pylist()] = found

@@ -4,7 +4,7 @@ import gc
 import os
 import socket
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io.location import Location
 from tokenmill.io.store import Store
 from tokenmill.job import Job, ModelRef
-from tokenmill.scheduler.work import Call, perform
-from tokenmill.version import __version__
+from tokenmill.scheduler.work import BugError, Call, perform
+from tokenmill.version import build_name
 from tokenmill.workers.worker import Worker
 
 _CHUNK_BYTES = 32 << 20
@@ -32,7 +32,7 @@ class Setup:
     store: Store
     threads: int
     visible: tuple[Location, ...]  # a worker must be able to see these
-    version: str = __version__
+    version: str = field(default_factory=build_name)
 
 
 class _MissingModelError(Exception):
@@ -49,9 +49,10 @@ class Host:
         pa.set_cpu_count(setup.threads)
         node = f"The node {socket.gethostname()}"
         try:
-            if setup.version != __version__:
+            if setup.version != build_name():
                 raise RequestError(
-                    f"{node} has tokenmill {__version__}; install {setup.version} there."
+                    f"{node} has tokenmill {build_name()}, and the driver has {setup.version}; "
+                    "install the same one on both."
                 )
             for location in setup.visible:
                 if not location.exists():
@@ -67,10 +68,19 @@ class Host:
             return str(missing)
         except TokenmillError as error:
             return error
+        except (OSError, MemoryError, ray.exceptions.RayError):
+            raise  # another worker may start where this one could not
+        except Exception as error:
+            return BugError.of(error)
         return None
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return perform(self.worker, method, arguments)
+    def call(self, call: Call) -> Any:
+        try:
+            return perform(self.worker, call)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # Rust's panics are no Exceptions
+            return BugError.of(error)
 
 
 def _on_this_node(model: ModelRef, chunks: Chunks) -> ModelFile:
@@ -134,7 +144,7 @@ class RayCluster:
         return worker.start.remote(self._setup, self._chunks).future()
 
     def submit(self, worker: Any, call: Call) -> Future[Any]:
-        return worker.call.remote(call.method, call.arguments).future()
+        return worker.call.remote(call).future()
 
     def kill(self, worker: Any) -> None:
         ray.kill(worker)

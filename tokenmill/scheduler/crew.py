@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from tokenmill.core import machine
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import RequestError
 from tokenmill.io.inputs import InputFile
 from tokenmill.options import Options
 from tokenmill.progress import Progress
 from tokenmill.scheduler.dispatch import Dispatcher
 from tokenmill.scheduler.private_ray import caller_has_ray, ray_session
-from tokenmill.scheduler.work import Work, perform
+from tokenmill.scheduler.work import Work, ends_the_job, perform
 from tokenmill.workers.worker import Worker
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ _WORKERS_ON_A_MACHINE, _INPUTS_CHECKED = 16, 64
 
 
 def cluster_address(options: Options) -> str | None:
+    if options.address and options.workers == 0:
+        raise RequestError("--workers 0 runs in this process; give it or --address, not both.")
     address = options.address or os.environ.get("RAY_ADDRESS")
     return None if options.workers == 0 or address == "local" else address
 
@@ -67,9 +69,9 @@ class Crew(ExitStack):
     def run_here(self, work: Work[T]) -> T:
         outcome: Any = None
         try:
-            while not isinstance(outcome, TokenmillError):
+            while not ends_the_job(outcome):
                 call = work.throw(outcome) if isinstance(outcome, Exception) else work.send(outcome)
-                outcome = perform(self.local, call.method, call.arguments)
+                outcome = perform(self.local, call)
         except StopIteration as finished:
             return finished.value
         raise outcome

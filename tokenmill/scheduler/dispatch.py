@@ -1,7 +1,6 @@
 """Feed calls to remote workers, one each at a time, and replace the workers that die or hang."""
 
 import math
-import os
 import queue
 import time
 from collections import deque
@@ -11,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from tokenmill.errors import JobError, TokenmillError
-from tokenmill.scheduler.work import Call, LostCallError, Work
+from tokenmill.io.retry import patience_seconds
+from tokenmill.scheduler.work import BugError, Call, LostCallError, Work, ends_the_job
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.5
@@ -41,6 +41,7 @@ class _Item:
     work: Work[Any]
     call: Call
     timeouts: int = 0
+    failed_copies: int = 0
     suspect: bool = False  # it has been lost before, so the next loss must be surely its own
     attempts: list["_Attempt"] = field(default_factory=list)
 
@@ -56,7 +57,7 @@ class _Attempt:
 class Dispatcher:
     def __init__(self, cluster: Cluster, note: Callable[[str], None]) -> None:
         self.cluster, self.note = cluster, note
-        self.patience = float(os.environ.get("TOKENMILL_PATIENCE_SECONDS", 120))
+        self.patience = patience_seconds()
         self.most_workers = 0
         self.first_ready = math.inf
         self._events: queue.SimpleQueue[tuple[_Attempt, Future[Any]]] = queue.SimpleQueue()
@@ -118,6 +119,9 @@ class Dispatcher:
             if attempt.pinging:
                 return self._assign(attempt.worker, item, ping=False)
             self._idle.append(attempt.worker)
+            if isinstance(future.result(), Exception) and item.attempts:
+                item.failed_copies += 1  # its twin may be on a healthier node
+                return None
             for slower in list(item.attempts):
                 self._release(slower)
                 self.cluster.kill(slower.worker)
@@ -130,7 +134,7 @@ class Dispatcher:
     def _started(self, attempt: _Attempt, future: Future[Any]) -> None:
         self._starting.remove(attempt)
         reply = future.exception() or future.result()
-        if isinstance(reply, TokenmillError):
+        if isinstance(reply, TokenmillError | BugError):
             raise reply
         if isinstance(reply, BaseException):
             self.cluster.kill(attempt.worker)
@@ -170,7 +174,7 @@ class Dispatcher:
 
     def _resume(self, item: _Item, outcome: Any) -> None:
         """Raises StopIteration when the work is finished."""
-        if isinstance(outcome, TokenmillError):
+        if ends_the_job(outcome):
             raise outcome
         item.call = (
             item.work.throw(outcome) if isinstance(outcome, Exception) else item.work.send(outcome)
@@ -193,7 +197,8 @@ class Dispatcher:
         for attempt in list(self._busy):
             item = attempt.item
             assert item
-            expected, taken = item.call.seconds * max(self._slowness, 0.25), now - attempt.began
+            expected = item.call.seconds * max(self._slowness, 0.25)
+            taken = now - attempt.began - item.call.pause
             if taken > (self.patience + _KILL_AFTER * expected) * 2 ** min(item.timeouts, 3):
                 # As an event, so that the work can finish where `run` expects it to.
                 item.timeouts, attempt.began = item.timeouts + 1, now
@@ -203,7 +208,7 @@ class Dispatcher:
             elif (
                 self._idle
                 and attempt is item.attempts[-1]
-                and len(item.attempts) < _MOST_COPIES
+                and len(item.attempts) + item.failed_copies < _MOST_COPIES
                 and taken > self.patience / 24 + _COPY_AFTER * expected
             ):
                 self._assign(self._idle.popleft(), item, ping=True)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -10,6 +10,7 @@ from tokenmill.core.settings import ScoreSettings
 from tokenmill.io.corpus import Slice, Source, digest
 from tokenmill.io.inputs import InputFile
 from tokenmill.io.manifest import Manifest
+from tokenmill.io.store import Receipt, Store
 from tokenmill.job import Job
 from tokenmill.workers.shard import Shard
 
@@ -40,6 +41,7 @@ def extend_plan(
         if shard_rows:
             manifest.share_tokens = min(manifest.share_tokens, shard_rows * job.settings.context)
     if shard_rows:
+        manifest.shard_rows = shard_rows
         ends = list(range(start + shard_rows, end, shard_rows))
     else:
         position, filled = start, 0.0  # the share of the open shard that is taken
@@ -93,6 +95,24 @@ class Layout:
             yield source, part, each * (part.stop - part.start)
 
 
+def _shard_identity(job: str, start: int, covered: Iterable[tuple[Source, Slice, float]]) -> str:
+    rows = [(source.name, source.sha256, part.start, part.stop) for source, part, _ in covered]
+    return digest([job, start, rows])
+
+
+def valid_receipts(store: Store, manifest: Manifest, verify: bool) -> Iterator[tuple[int, Receipt]]:
+    """Of the parts that hold what the manifest plans for them. `verify` reads every byte."""
+    job = manifest.identity()
+    unopened = {source.name: InputFile(None, 0, 0) for source in manifest.sources}
+    layout = Layout(manifest.sources, unopened)
+    bounds = [0, *manifest.shard_ends]
+    for index, receipt in store.receipts(verify and manifest.has_checksums):
+        if receipt and index < len(manifest.shard_ends):
+            covered = layout.cover(bounds[index], bounds[index + 1])
+            if receipt.get("shard") == _shard_identity(job, bounds[index], covered):
+                yield index, receipt
+
+
 class Plan:
     def __init__(self, manifest: Manifest, job: Job, files: Mapping[str, InputFile]) -> None:
         self.manifest, self._job, self._identity = manifest, job, manifest.identity()
@@ -107,13 +127,7 @@ class Plan:
     def shard(self, index: int) -> Shard:
         start, stop = self.bounds(index)
         covered, long_rows = list(self.layout.cover(start, stop)), self.layout.long_rows
-        identity = digest(
-            [
-                self._identity,
-                start,
-                [(s.name, s.sha256, part.start, part.stop) for s, part, _ in covered],
-            ]
-        )
+        identity = _shard_identity(self._identity, start, covered)
         inside = long_rows[bisect_left(long_rows, (start, 0)) : bisect_left(long_rows, (stop, 0))]
         shares = {row - start: tokens // self.manifest.share_tokens for row, tokens in inside}
         tokens = max([sum(tokens for _, _, tokens in covered), *(tokens for _, tokens in inside)])

@@ -1,12 +1,14 @@
 """Survey and stage a job's inputs, and freeze or extend its plan."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import compress
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.io.corpus import Source, decode_schema, digest, encode_schema
+from tokenmill.io.corpus import Source, changed_input, decode_schema, digest, encode_schema
 from tokenmill.io.inputs import InputFile
 from tokenmill.io.manifest import Manifest
 from tokenmill.options import Options
@@ -25,12 +27,16 @@ class Planner:
         self, crew: Crew, files: Sequence[InputFile], options: Options, progress: Progress
     ) -> None:
         self.crew, self.options, self.progress = crew, options, progress
-        self.job, self.store = crew.local.job, crew.local.store
+        self.job = crew.local.job
         self.files = {file.name: file for file in files}
+        self._whole_stages: set[str] = set()  # written or checked in this run
 
-    def plan(self, earlier: Manifest | None, fingerprint: dict[str, Any]) -> Plan:
+    def plan(
+        self, earlier: Manifest | None, fingerprint: dict[str, Any], finished_file: bool
+    ) -> Plan:
         """A new plan, or the earlier one with shards for any added inputs."""
-        manifest = earlier or Manifest(fingerprint, [asdict(model) for model in self.job.models])
+        models = [asdict(model) for model in self.job.models]
+        manifest = copy.deepcopy(earlier) if earlier else Manifest(fingerprint, models)
         if self.options.query_prompt is not None:
             manifest.query_prompt = self.options.query_prompt
         self._check_unchanged(manifest.inputs)
@@ -39,19 +45,19 @@ class Planner:
         rows_before = sum(source.rows for source in manifest.inputs)
         if rows_before == self.options.limit:
             added = []
-        if (
-            earlier
-            and added
-            and (self.job.joined or (self.store.single_file and self.store.succeeded()))
-        ):
+        if earlier and added and (self.job.joined or finished_file):
             kind = "joins its corpus" if self.job.joined else "is one finished file"
             raise resume.mismatch(f"it {kind}, so {added[0].name} cannot be added")
+        if not added:
+            resume.check_shard_rows(manifest, self.options.shard_rows)
         new = self._survey(added, rows_before)
+        self._whole_stages.update(source.stage for source in new)
         manifest.inputs += new
         if self.job.joined and not earlier:
             new = [self._join(manifest.inputs)]
             manifest.windows = new[0]
         kept = resume.kept_schema(self.job, manifest.sources, self.options.keep)
+        resume.check_storable(kept)
         if earlier and manifest.rows:
             resume.check_kept(decode_schema(manifest.kept), kept)
         else:
@@ -63,21 +69,22 @@ class Planner:
                 manifest.sample_every = max(1, math.ceil(manifest.rows / NEIGHBOUR_SAMPLE))
         return Plan(manifest, self.job, self.files)
 
-    def _on_files(self, method: str, files: Sequence[InputFile]) -> list[Any]:
-        def named(file: InputFile) -> work.Work[tuple[str, Any]]:
-            return file.name, (
-                yield from retried(Call(method, (file,), file.size / _SURVEY_BYTES_A_SECOND))
-            )
+    def _on_files(self, method: str, files: Sequence[InputFile] | Sequence[Source]) -> list[Any]:
+        """What a worker's `method` gives for each of them, in order."""
 
-        large = sum(file.size for file in files if file.location) > _SURVEYED_HERE_BYTES
+        def numbered(number: int) -> work.Work[tuple[int, Any]]:
+            file = files[number]
+            result = yield from retried(Call(method, (file,), file.size / _SURVEY_BYTES_A_SECOND))
+            return number, result
+
+        size = sum(file.size for file in files if self.files[file.name].location)
+        on_ray = size > _SURVEYED_HERE_BYTES and self.options.workers != 0
         self.progress.begin("Reading inputs", len(files), "files")
         found = {}
-        for name, result in self.crew.run(
-            map(named, files), len(files), large and self.options.workers != 0
-        ):
-            found[name] = result
+        for number, result in self.crew.run(map(numbered, range(len(files))), len(files), on_ray):
+            found[number] = result
             self.progress.advance(1)
-        return [found[file.name] for file in files]
+        return [found[number] for number in range(len(files))]
 
     def _check_unchanged(self, sources: Sequence[Source]) -> None:
         """A file with a new date may be a fresh copy of the same bytes."""
@@ -124,22 +131,34 @@ class Planner:
             10 * size / _SURVEY_BYTES_A_SECOND,
         )
         (windows,) = self.crew.run(iter([retried(call)]), 1, self.crew.workers > 0)
+        self._whole_stages.add(identity)
         return windows
 
     def restage(self, manifest: Manifest, needed: set[str]) -> None:
-        """Stage again the named sources whose pieces have been cleared away."""
-        readable = self.crew.local.corpus.is_readable
-        if manifest.windows and readable(manifest.windows):
-            return
-        lost = [
-            s for s in manifest.inputs if (s.name in needed or manifest.windows) and not readable(s)
-        ]
-        if lost:
-            self._survey(
-                list(self.files.values())
-                if self.options.limit
-                else [self.files[s.name] for s in lost],
-                0,
-            )
+        """Stage again the named sources whose pieces have been cleared away or damaged."""
         if manifest.windows:
-            self._join(manifest.inputs)
+            if self._not_whole([manifest.windows]):
+                self._stage_again(self._not_whole(manifest.inputs), manifest)
+                self._join(manifest.inputs)
+        else:
+            sources = [source for source in manifest.inputs if source.name in needed]
+            self._stage_again(self._not_whole(sources), manifest)
+
+    def _not_whole(self, sources: Sequence[Source]) -> list[Source]:
+        doubtful = [
+            source
+            for source in sources
+            if source.storage == "staged" and source.stage not in self._whole_stages
+        ]
+        whole = self._on_files("is_staged", doubtful)
+        self._whole_stages.update(source.stage for source in compress(doubtful, whole))
+        return [source for source in doubtful if source.stage not in self._whole_stages]
+
+    def _stage_again(self, lost: Sequence[Source], manifest: Manifest) -> None:
+        if lost and self.options.limit:  # what is left of it for a file depends on those before
+            lost = manifest.inputs
+        again = self._survey([self.files[source.name] for source in lost], 0)
+        for before, now in zip(lost, again, strict=True):
+            if now.sha256 != before.sha256:
+                raise changed_input(before.name)
+            self._whole_stages.add(now.stage)

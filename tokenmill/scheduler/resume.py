@@ -1,16 +1,20 @@
 """Check that a job is the one that its output began, so that results are never mixed."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
-from tokenmill.errors import RequestError
+from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.columns import common_type, unify
 from tokenmill.io.corpus import Source, decode_schema
+from tokenmill.io.file_record import FileRecord
 from tokenmill.io.manifest import Manifest
 from tokenmill.io.reading import match_column
+from tokenmill.io.store import parquet_writer
 from tokenmill.job import Job
 
 _NAMES = {
@@ -23,8 +27,8 @@ _NAMES = {
 }
 
 
-def mismatch(what: str) -> RequestError:
-    return RequestError(
+def mismatch(what: str) -> MismatchError:
+    return MismatchError(
         f"The output holds a job that differs: {what}; use another output, or pass --overwrite."
     )
 
@@ -53,9 +57,29 @@ def check_settings(manifest: Manifest, fingerprint: dict[str, Any], job: Job) ->
         raise mismatch(", and ".join(changes[:4]))
 
 
+def check_shard_rows(manifest: Manifest, shard_rows: int | None) -> None:
+    if manifest.rows and shard_rows not in (None, manifest.shard_rows):
+        raise MismatchError(
+            f"The output's shards are already cut, and not by --shard-rows {shard_rows}; leave "
+            "that out, or pass --overwrite."
+        )
+
+
+def check_fill(record: FileRecord, fill: float | None) -> None:
+    if fill is None or record.fill is None or not record.summary["failed_rows"]:
+        return
+    if not np.array_equal(fill, record.fill, equal_nan=True):
+        raise mismatch(f"its --fill was {record.fill:g}, not {fill:g}")
+
+
 def kept_schema(job: Job, sources: Sequence[Source], keep: Sequence[str] | None) -> pa.Schema:
     found = unify(decode_schema(source.schema) for source in sources)
     if job.joined:
+        if keep:
+            raise RequestError(
+                "--keep does not apply when the corpus is joined, since a result is a window and "
+                "not a row; leave it out, or use --protocol document."
+            )
         return pa.schema([found.field("first_token")])
     if keep is None:
         # A chunk carries its own text. Whatever else holds its whole document would only repeat.
@@ -69,6 +93,17 @@ def kept_schema(job: Job, sources: Sequence[Source], keep: Sequence[str] | None)
             f"{', '.join(found.names)}."
         )
     return pa.schema([found.field(name) for name in dict.fromkeys(names) if name])
+
+
+def check_storable(kept: pa.Schema) -> None:
+    for field in kept:
+        try:
+            parquet_writer(io.BytesIO(), pa.schema([field])).close()
+        except pa.ArrowNotImplementedError:
+            raise RequestError(
+                f"The column {field.name!r} holds {field.type}, which Parquet cannot store; name "
+                "the other columns with --keep."
+            ) from None
 
 
 def check_kept(before: pa.Schema, now: pa.Schema) -> None:

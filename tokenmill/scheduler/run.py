@@ -4,21 +4,25 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.core.settings import EmbedSettings
-from tokenmill.io import single_file
+from tokenmill.errors import MismatchError, RequestError, StorageError
 from tokenmill.io.corpus import decode_schema
 from tokenmill.io.location import Location
-from tokenmill.io.store import Store
+from tokenmill.io.manifest import Manifest
+from tokenmill.io.retry import reason_of, with_retries
+from tokenmill.io.store import OVERWRITE, Store
 from tokenmill.options import Options
-from tokenmill.progress import Progress
+from tokenmill.progress import Progress, printable
 from tokenmill.scheduler import resume
+from tokenmill.scheduler.assemble import assemble
 from tokenmill.scheduler.crew import Crew
-from tokenmill.scheduler.driver import Driver
+from tokenmill.scheduler.destinations import check_output_name, check_report
+from tokenmill.scheduler.driver import Driver, too_many_errors
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.request import Request, make_request
@@ -49,7 +53,15 @@ def run_job(
             else output
         )
         store = Store(Location.parse(folder))
-        request = make_request(task, data, models, store, options, progress)
+        try:
+            check_output_name(store)
+            request = make_request(task, data, models, store, options, progress)
+            if options.report:
+                check_report(options.report, request.files)
+        except StorageError as error:  # nothing has started, so there is nothing to resume
+            raise RequestError(str(error)) from None
+        except OSError as error:
+            raise RequestError(f"Cannot start: {reason_of(error)}.") from None
         progress.begin("Preparing the model")
         if options.dry_run:
             from tokenmill.scheduler.estimate import estimate
@@ -57,61 +69,112 @@ def run_job(
             return estimate(request), None
         try:
             stack.enter_context(store.locked())
-            summary, schema = _run(request, store, progress, output is not None, started)
-            table = (
-                pa.concat_tables([schema.empty_table(), *store.tables()])
-                if want_table and output is None
-                else None
-            )
+            summary, schema = _Run(request, store, progress, output is not None, started).run()
+            table = None
+            if want_table and output is None:
+                tables = [part.cast(schema) for part in store.tables()]
+                table = pa.concat_tables([schema.empty_table(), *tables])
         except OSError as error:
             raise stopped_by(error) from None
         return summary, table
 
 
-def _run(
-    request: Request, store: Store, progress: Progress, kept_output: bool, started: float
-) -> tuple[dict[str, Any], pa.Schema]:
-    options, fingerprint = request.options, request.job.fingerprint(request.options)
-    if earlier := None if options.overwrite else store.read_manifest():
-        resume.check_settings(earlier, fingerprint, request.job)
-    job = (
-        request.job.with_arithmetic(resume.stored_arithmetic(earlier))
-        if earlier
-        else request.with_chosen_arithmetic()
-    )
-    worker = Worker(job, store, request.models, request.threads)
+@dataclass
+class _Run:
+    request: Request
+    store: Store
+    progress: Progress
+    kept_output: bool
+    started: float
 
-    with Crew(worker, options, request.files, progress) as crew:
-        planner = Planner(crew, request.files, options, progress)
-        plan, driver = planner.plan(earlier, fingerprint), Driver(planner, kept_output)
-        schema = output_schema(worker.task, decode_schema(plan.manifest.kept))
-        # The parts of a finished single file are gone, so only its summary can be given again.
-        finished = (
-            earlier and store.single_file and store.succeeded() and store.single_file.exists()
-        )
-        if finished and (summary := store.read_summary()):
-            summary["shards_reused"] = len(plan)
-            summary |= request.describe_input()
-            store.write_manifest(plan.manifest)
+    def run(self) -> tuple[dict[str, Any], pa.Schema]:
+        """Go on with a job that the output holds, or else start one."""
+        store = self.store
+        overwrite = self.request.options.overwrite
+        replacement = store.pending(OVERWRITE)
+        was_replaced = replacement.succeeded()
+        if was_replaced:  # it was stopped while its parts were moving
+            replacement.move_up()
+        if overwrite:
+            with suppress(MismatchError):
+                if earlier := replacement.read_manifest():
+                    return self._run_in(replacement, earlier)
+        if overwrite and store.succeeded() and not was_replaced:
+            return self._run_in(replacement, None)
+        try:
+            return self._resume()
+        except MismatchError:
+            if not overwrite:
+                raise
+        return self._run_in(replacement, None)
+
+    def _resume(self) -> tuple[dict[str, Any], pa.Schema]:
+        earlier = self.store.read_manifest()
+        if earlier is None:
+            return self._run_in(self.store, None)
+        addition = self.store.addition_to(earlier)
+        if addition.succeeded():
+            addition.move_up()
+            return self._resume()
+        with suppress(MismatchError):  # an added input may have been mended or removed since
+            if extended := addition.read_manifest():
+                return self._run_in(addition, extended)
+        return self._run_in(self.store, earlier)
+
+    def _run_in(self, store: Store, earlier: Manifest | None) -> tuple[dict[str, Any], pa.Schema]:
+        """A MismatchError comes before anything of the output has changed."""
+        request = self.request
+        options = request.options
+        fingerprint = request.job.fingerprint(options)
+        if earlier:
+            resume.check_settings(earlier, fingerprint, request.job)
+            job = request.job.with_arithmetic(resume.stored_arithmetic(earlier))
         else:
-            if not earlier:
-                store.remove_results()
-            driver.compute(plan)
-            summary = _summarize(request, driver, plan) | {
-                "output": store.output.name if kept_output else None
-            }
-            if store.single_file:
-                progress.begin(f"Writing {store.output.base_name}")
-                _assemble(request, store, schema, plan.manifest.rows)
-        if options.report:
-            from tokenmill.scheduler.report import write_report
+            job = request.with_chosen_arithmetic()
+        worker = Worker(job, self.store, request.models, request.threads)
 
-            write_report(options.report, summary, driver, plan)
-    summary["seconds"] = time.monotonic() - started
-    summary["tokens_per_second"] = driver.tokens_per_second
-    store.write_summary(summary)
-    store.finish()
-    return summary, schema
+        with Crew(worker, options, request.files, self.progress) as crew:
+            planner = Planner(crew, request.files, options, self.progress)
+            is_finished_file = store.single_file is not None and store.succeeded()
+            plan = planner.plan(earlier, fingerprint, is_finished_file)
+            if earlier and not store.kind and len(plan.manifest.inputs) > len(earlier.inputs):
+                store = store.addition_to(earlier)
+            driver = Driver(planner, store, self.kept_output)
+            schema = output_schema(worker.task, decode_schema(plan.manifest.kept))
+            summary = self._of_finished_file(store, plan) or self._compute(driver, plan, schema)
+            summary["output"] = store.output.name if self.kept_output else None
+            if options.report:
+                from tokenmill.scheduler.report import write_report
+
+                check_report(options.report, request.files)  # hours may have passed
+                write_report(options.report, summary, driver, plan)
+        summary["seconds"] = time.monotonic() - self.started
+        summary["tokens_per_second"] = driver.tokens_per_second
+        store.finish(summary)
+        return summary, schema
+
+    def _of_finished_file(self, store: Store, plan: Plan) -> dict[str, Any] | None:
+        """The parts of a finished single file are gone, so only its summary can be given again."""
+        record = store.finished_file()
+        if record is None:
+            return None
+        options = self.request.options
+        resume.check_fill(record, options.fill)
+        rows = plan.manifest.rows
+        failed = record.summary["failed_rows"] - record.summary["null_rows"]
+        if options.max_errors is not None and failed > options.allowed_errors(rows):
+            raise too_many_errors(failed, rows, options, f"{store.output} is already written")
+        store.write_manifest(plan.manifest)
+        return record.summary | self.request.describe_input() | {"shards_reused": len(plan)}
+
+    def _compute(self, driver: Driver, plan: Plan, schema: pa.Schema) -> dict[str, Any]:
+        driver.compute(plan)
+        summary = _summarize(self.request, driver, plan)
+        output = driver.store.single_file
+        if output:
+            self.progress.begin(f"Writing {printable(output.base_name)}")
+            with_retries(lambda: assemble(driver, schema, summary), output.name)
+        return summary
 
 
 def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
@@ -154,18 +217,3 @@ def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
         ):
             candidate["neighbour_agreement"] = agreement
     return summary
-
-
-def _assemble(request: Request, store: Store, schema: pa.Schema, rows: int) -> None:
-    settings, ending = request.job.settings, store.output.name.lower().rpartition(".")[2]
-    with store.output.committing(scratch=store.folder) as file:
-        if ending == "parquet":
-            single_file.write_parquet(store, file, schema)
-        elif ending == "jsonl":
-            single_file.write_json_lines(store, file)
-        else:
-            assert isinstance(settings, EmbedSettings)
-            width = (
-                -(-settings.dimensions // 8) if settings.dtype == "binary" else settings.dimensions
-            )
-            single_file.write_npy(store, file, (rows, width), settings.dtype, request.options.fill)

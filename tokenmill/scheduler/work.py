@@ -1,11 +1,13 @@
 """Units of work, as generators: they yield calls for a worker, and are told what became of each."""
 
-import errno
+import time
+import traceback
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from tokenmill.errors import JobError, TokenmillError
+from tokenmill.errors import JobError, StorageError, TokenmillError
+from tokenmill.io.retry import Backoff, may_pass, reason_of
 from tokenmill.io.store import Receipt
 from tokenmill.workers.shard import Shard
 from tokenmill.workers.worker import Target, Worker
@@ -13,59 +15,75 @@ from tokenmill.workers.worker import Target, Worker
 T = TypeVar("T")
 _ATTEMPTS = 5  # at one call, or at one shard between searches for a deadly row
 _DEATHS_TO_CONVICT, _MOST_DEADLY_ROWS = 3, 16
-_HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 class Call(NamedTuple):
     method: str
     arguments: tuple[Any, ...]
     seconds: float  # nominal
+    pause: float = 0  # seconds that the worker waits first
 
 
 class LostCallError(Exception):
-    """A call killed or hung its worker, or raised something unexpected."""
+    """A call killed or hung its worker, or ran out of memory. A row may be to blame."""
 
 
-class StorageError(Exception):
-    """Reading or writing failed in a way that may pass, and that no row is to blame for."""
+class BugError(Exception):
+    """An unexpected exception on another process, as the text of its traceback."""
+
+    @staticmethod
+    def of(error: BaseException) -> "BugError":
+        trace = "".join(traceback.format_exception(error))
+        return BugError(f"A worker raised this:\n{trace.rstrip()}")
 
 
 Work = Generator[Call, Any, T]
 
 
-def perform(worker: Worker, method: str, arguments: tuple[Any, ...]) -> Any:
-    """Run a call. Its failure is returned, as an exception that any process can unpickle."""
+def perform(worker: Worker, call: Call) -> Any:
+    """Run a call. A foreseen failure is returned, as an exception that any process can unpickle.
+
+    Any other is a bug, and is raised.
+    """
+    time.sleep(call.pause)
     try:
-        return getattr(worker, method)(*arguments)
+        return getattr(worker, call.method)(*call.arguments)
     except TokenmillError as error:
         return error
     except OSError as error:
-        return stopped_by(error) if error.errno in _HOPELESS else StorageError(str(error))
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # Rust's panics are no Exceptions
-        return LostCallError(f"{type(error).__name__}: {error}"[:300])
+        stopped = stopped_by(error)
+        return StorageError(str(stopped)) if may_pass(error) else stopped
+    except MemoryError:
+        return LostCallError("it ran out of memory")
+
+
+def ends_the_job(outcome: Any) -> bool:
+    """Whether a call's outcome is an error that no retry can help."""
+    return isinstance(outcome, Exception) and not isinstance(outcome, LostCallError | StorageError)
 
 
 def stopped_by(error: Exception) -> JobError:
-    reason = getattr(error, "strerror", None) or str(error).rstrip(". \n")
     return JobError(
-        f"Reading or writing failed ({reason}); mend that, then run the same command to resume."
+        f"Reading or writing failed ({reason_of(error)}); mend that, then run the same command "
+        "to resume."
     )
 
 
 def _attempt(call: Call, tries: int) -> Work[Any]:
     """The result, or the last LostCallError if the call is lost that many times in a row."""
-    failures = 0
+    backoff = Backoff()
     while True:
         try:
             return (yield call)
         except LostCallError as error:
-            if not (tries := tries - 1):
+            tries -= 1
+            if not tries:
                 return error
-        except StorageError as error:
-            if (failures := failures + 1) == _ATTEMPTS:
-                raise stopped_by(error) from None
+        except StorageError:
+            pause = backoff.after_failure()
+            if pause is None:
+                raise
+            call = call._replace(pause=pause)
 
 
 def retried(call: Call) -> Work[Any]:

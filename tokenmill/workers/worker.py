@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.passages import Passage, Passages
-from tokenmill.errors import RequestError, RowError
+from tokenmill.errors import JobError, RequestError, RowError
+from tokenmill.io.checksum import read_checked, write_checked
 from tokenmill.io.columns import row_values
 from tokenmill.io.corpus import Corpus, Slice, Source, content_hash
 from tokenmill.io.inputs import InputFile
@@ -34,6 +35,7 @@ _WINDOW_TOKENS_IN_PIECE = 1 << 20
 class Target(NamedTuple):
     """What all of a job's parts have in common."""
 
+    store: Store
     owner: str
     kept: pa.Schema
     sample_every: int
@@ -69,6 +71,9 @@ class Worker:
 
     def survey(self, file: InputFile, limit: int | None = None) -> Source:
         return self.inputs.survey(file, self.job.sizing, limit)
+
+    def is_staged(self, source: Source) -> bool:
+        return self.inputs.staged(source.stage) is not None
 
     def join(self, source: Source, slices: Sequence[Slice]) -> Source:
         """Tokenize the inputs as one text, and stage its windows as rows."""
@@ -110,17 +115,18 @@ class Worker:
                 share_location(self.store, shard, row, share)
                 for share in range(shard.shared_rows[row])
             )
-            return np.concatenate([np.load(io.BytesIO(share.read())) for share in shares])
+            return np.concatenate([_read_share(share) for share in shares])
 
         def receipt() -> Receipt:
             return {
+                "index": shard.index,
                 "shard": shard.identity,
                 "counts": builder.totals.counts,
                 "worst": builder.totals.worst,
             }
 
         tables = builder.tables(source.results(self.task, measured), self.advance)
-        self.store.commit_part(
+        target.store.commit_part(
             shard.index, target.owner, builder.schema, tables, lambda: receipt() | target.provenance
         )
         return receipt()
@@ -145,8 +151,18 @@ class Worker:
             measures = self.task.decode(
                 [passage], slice(count * share // shares, count * (share + 1) // shares)
             )[0]
-        with share_location(self.store, shard, row, share).committing() as file:
-            np.save(file, measures)
+        file = io.BytesIO()
+        np.save(file, measures)
+        write_checked(share_location(self.store, shard, row, share), file.getvalue())
+
+
+def _read_share(location: Location) -> np.ndarray:
+    data = read_checked(location)
+    if data is None:
+        raise JobError(
+            f"{location} was damaged while the job ran; run the same command to mend it."
+        )
+    return np.load(io.BytesIO(data))
 
 
 def share_location(store: Store, shard: Shard, row: int, share: int) -> Location:

@@ -1,0 +1,49 @@
+"""What a job remembers of the single file that it wrote, to tell it from any other."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import IO, Any
+
+from tokenmill.io.checksum import crc32_of, read_checked, write_checked
+from tokenmill.io.location import Location
+
+_HEAD_BYTES = 256
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    crc32: int
+    head: str  # its first bytes, in hexadecimal
+    fill: float | None
+    summary: dict[str, Any]  # which cannot be made again once the parts are gone
+
+    @staticmethod
+    def of(file: IO[bytes], fill: float | None, summary: dict[str, Any]) -> "FileRecord":
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        head = file.read(_HEAD_BYTES).hex()
+        return FileRecord(size, crc32_of(file, 0, size), head, fill, summary)
+
+    @staticmethod
+    def read(location: Location) -> "FileRecord | None":
+        data = read_checked(location)
+        return None if data is None else FileRecord(**json.loads(data))
+
+    def write(self, location: Location) -> None:
+        write_checked(location, json.dumps(asdict(self)).encode())
+
+    def matches(self, file: Location) -> bool:
+        if file.info().size != self.size:
+            return False
+        with file.open() as opened:
+            return crc32_of(opened, 0, self.size) == self.crc32
+
+    def resembles(self, file: Location) -> bool:
+        """Whether it starts as this file would, even if cut short, zeroed or slightly changed."""
+        with file.open() as opened:
+            head = opened.read(_HEAD_BYTES)
+        pairs = zip(head, bytes.fromhex(self.head), strict=False)
+        changed = sum(found not in (written, 0) for found, written in pairs)
+        return changed <= len(head) // 8

@@ -1,0 +1,54 @@
+"""Make a job's single file from its parts, and put it in place only if it is whole."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+
+from tokenmill.core.settings import EmbedSettings
+from tokenmill.errors import JobError
+from tokenmill.io import single_file
+from tokenmill.io.file_record import FileRecord
+from tokenmill.io.store import OVERWRITE
+from tokenmill.scheduler.driver import Driver
+
+
+def assemble(driver: Driver, schema: pa.Schema, summary: dict[str, Any]) -> None:
+    store = driver.store
+    with store.output.committing(scratch=store.folder) as file:
+        _write(driver, schema, file)
+        store.check_single_file()  # hours may have passed since the job began
+        if store.kind != OVERWRITE and (aside := store.set_aside_changed_file()):
+            driver.progress.note(f"{store.output} was damaged or edited; it is kept as {aside}.")
+        # Before the file appears, or a job stopped in between would take it for someone else's.
+        store.write_file_record(FileRecord.of(file, driver.options.fill, summary))
+
+
+def _write(driver: Driver, schema: pa.Schema, file: IO[bytes]) -> None:
+    name = driver.store.output.name.lower()
+    if name.endswith(".parquet"):
+        single_file.write_parquet(_counted_tables(driver), file, schema)
+    elif name.endswith(".jsonl"):
+        single_file.write_json_lines(_counted_tables(driver), file)
+    else:
+        settings = driver.job.settings
+        assert isinstance(settings, EmbedSettings)
+        width = settings.dimensions
+        if settings.dtype == "binary":
+            width = (width + 7) // 8
+        shape = (driver.totals.counts["rows"], width)
+        tables = _counted_tables(driver, ["embedding", "_file", "_row", "_error"])
+        single_file.write_npy(tables, file, shape, settings.dtype, driver.options.fill)
+
+
+def _counted_tables(driver: Driver, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    found = 0
+    for table in driver.store.tables(columns):
+        found += len(table)
+        yield table
+    expected = driver.totals.counts["results"]
+    if found != expected:
+        raise JobError(
+            f"The parts of {driver.store.output} hold {found:,} results and not {expected:,}; "
+            "run the same command to mend them."
+        )
