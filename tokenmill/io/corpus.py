@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tokenmill.errors import JobError
 from tokenmill.io.checksum import read_checked, write_checked
-from tokenmill.io.columns import check_columns, estimate_tokens, unify
+from tokenmill.io.columns import check_columns
 from tokenmill.io.inputs import InputFile
 from tokenmill.io.location import Location
 from tokenmill.io.python_values import python_values
@@ -28,6 +28,8 @@ from tokenmill.io.readers import (
     reading_errors,
 )
 from tokenmill.io.reading import Reading
+from tokenmill.io.schemas import unify
+from tokenmill.io.values import estimate_tokens
 
 _LARGEST_HASHED_IN_TRIAL = 16 << 20
 _LONG_ROWS_NOTED = 64  # in one file; with more than that, whole rows spread well enough

@@ -336,10 +336,13 @@ def read_parquet(location: Location) -> pa.Table:
 def parquet_writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
     """Vectors neither repeat nor compress, and trying costs more than all the rest of writing."""
     flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    # A value is copied several times to find a minimum and a maximum, and a text can be huge.
+    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    short = [name for name in flat if schema.field(name).type not in texts]
     return pq.ParquetWriter(
         file,
         schema,
         compression=dict.fromkeys(flat, "snappy") or "none",
         use_dictionary=["_file", "_error"],
-        write_statistics=flat,
+        write_statistics=[*short, "_file", "_error"],
     )

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.errors import MismatchError, RequestError
-from tokenmill.io.columns import common_type, unify
 from tokenmill.io.corpus import Source, decode_schema
 from tokenmill.io.file_record import FileRecord
 from tokenmill.io.manifest import Manifest
 from tokenmill.io.reading import match_column
+from tokenmill.io.schemas import common_type, unify
 from tokenmill.io.store import parquet_writer
 from tokenmill.job import Job
 

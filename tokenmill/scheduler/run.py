@@ -73,7 +73,7 @@ def run_job(
             table = None
             if want_table and output is None:
                 tables = [part.cast(schema) for part in store.tables()]
-                table = pa.concat_tables([schema.empty_table(), *tables])
+                table = pa.concat_tables([pa.Table.from_batches([], schema), *tables])
         except OSError as error:
             raise stopped_by(error) from None
         return summary, table
@@ -165,7 +165,8 @@ class _Run:
         if options.max_errors is not None and failed > options.allowed_errors(rows):
             raise too_many_errors(failed, rows, options, f"{store.output} is already written")
         store.write_manifest(plan.manifest)
-        return record.summary | self.request.describe_input() | {"shards_reused": len(plan)}
+        described = self.request.describe_input(plan.manifest.inputs)
+        return record.summary | described | {"shards_reused": len(plan)}
 
     def _compute(self, driver: Driver, plan: Plan, schema: pa.Schema) -> dict[str, Any]:
         driver.compute(plan)
@@ -188,7 +189,7 @@ def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
         name: totals.counts[name]
         for name in ("rows", "failed_rows", "null_rows", "truncated_rows", "tokens")
     }
-    summary |= request.describe_input()
+    summary |= request.describe_input(plan.manifest.inputs)
     arithmetic = job.models[0].arithmetic
     summary |= {"precision": arithmetic.precision, "accuracy": arithmetic.accuracy}
     summary |= {

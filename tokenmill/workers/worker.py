@@ -13,13 +13,13 @@ from tokenmill.core.model_file import ModelFile
 from tokenmill.core.passages import Passage, Passages
 from tokenmill.errors import JobError, RequestError, RowError
 from tokenmill.io.checksum import read_checked, write_checked
-from tokenmill.io.columns import row_values
 from tokenmill.io.corpus import Corpus, Slice, Source, content_hash
 from tokenmill.io.inputs import InputFile
 from tokenmill.io.location import Location
 from tokenmill.io.readers import tidied
 from tokenmill.io.reading import Reading
 from tokenmill.io.store import Receipt, Store
+from tokenmill.io.values import row_values
 from tokenmill.job import Job
 from tokenmill.workers.part import PartBuilder
 from tokenmill.workers.shard import Shard, ShardRows
