@@ -111,10 +111,13 @@ def changed_input(name: str) -> JobError:
 
 
 def _check_size_and_time(file: InputFile) -> None:
-    if file.location:
-        info = file.location.info()
-        if (info.size, info.mtime_ns or 0) != (file.size, file.modified):
-            raise changed_input(file.name)
+    if file.location is None:
+        return
+    info = file.location.info()
+    # S3 gives an object's time in whole seconds, though a listing may give it more finely.
+    tick = 1 if file.location.is_local else 10**9
+    if info.size != file.size or (info.mtime_ns or 0) // tick != file.modified // tick:
+        raise changed_input(file.name)
 
 
 class Corpus:
