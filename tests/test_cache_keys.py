@@ -7,7 +7,7 @@ import pytest
 from support import BERT, ROOT
 
 import tokenmill
-from tokenmill.core import cache, sources
+from tokenmill.core import cache, code_hash
 from tokenmill.core.kernels import target
 from tokenmill.core.kernels.compiler import build_identity
 
@@ -17,10 +17,10 @@ def edit(tmp_path, monkeypatch):
     """Returns a function that changes a file, in a copy of the package that keys are made from."""
     package = tmp_path / "tokenmill"
     shutil.copytree(ROOT / "tokenmill", package, ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(sources, "_PACKAGE", package)
+    monkeypatch.setattr(code_hash, "_PACKAGE", package)
 
     def forget_hashes():
-        sources.source_hash.cache_clear()
+        code_hash.source_hash.cache_clear()
         build_identity.cache_clear()
 
     def append_to(name):
@@ -33,7 +33,7 @@ def edit(tmp_path, monkeypatch):
 
 
 def test_the_key_of_kernels_covers_all_that_they_import():
-    hashed = sources.source_files(sources.KERNEL_SOURCES)
+    hashed = code_hash.source_files(code_hash.KERNEL_SOURCES)
     imported = {
         node.module
         for path in hashed

@@ -9,7 +9,8 @@ from tokenmill.errors import RequestError
 from tokenmill.io.manifest import Manifest
 from tokenmill.job import tokenizer_identity
 from tokenmill.options import DECLARATIONS, Options
-from tokenmill.resolve import Resolver, stored_rank_options
+from tokenmill.resolve import Resolver
+from tokenmill.resolve_rerank import stored_rank_options
 from tokenmill.scheduler.resume import stored_arithmetic
 
 # How a job read its corpus says nothing about later rows, and its precision is in its arithmetic.

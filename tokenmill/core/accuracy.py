@@ -15,7 +15,7 @@ import numpy as np
 
 from tokenmill.core import cache
 from tokenmill.core.arithmetic import Arithmetic
-from tokenmill.core.checks import Check, EmbeddingCheck, PerplexityCheck
+from tokenmill.core.checks import Check, EmbeddingCheck, PerplexityCheck, Vectors
 from tokenmill.core.engine import Engine
 from tokenmill.core.kernels import target
 from tokenmill.core.keys import model_key
@@ -24,36 +24,58 @@ from tokenmill.core.model_file import ModelFile
 from tokenmill.core.models.blocks import Experts
 from tokenmill.core.models.parts import Matrix
 from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.row_limits import with_row_limits
+from tokenmill.core.settings import EmbedSettings
 
 _DEPTH_BANDS = 6
 _MOST_KEPT_HIGH = 0.8  # of the weights; beyond it, mixing gains too little
 # Leaving narrow codes removes this many times the error, for its time, that leaving 8 bits does.
 _WIDENING_WORTH = 3
+# Tokens. A longer row gets 16 bits. It would take minutes to check, and most of its time goes to
+# attention, which has 16 bits anyway.
+_LONGEST_CHECKED = 8192
 
 Names = tuple[str, ...]
 
 
 def choose_arithmetic(
-    model: ModelFile, precision: str, pooling: str | None, threads: int
+    model: ModelFile, precision: str, settings: EmbedSettings | None, threads: int
 ) -> Arithmetic:
-    """Resolve `auto` or `fast`, for vectors with that pooling or, without one, for perplexity."""
+    """Resolve `auto` or `fast`, for an embed job's settings or, without any, for perplexity."""
     if precision == "auto" and not target.BYTES_ARE_FASTER:
         return Arithmetic("high")
-    narrow = can_narrow(model) and pooling != "none"  # single tokens' vectors are not checked
+    unpooled = settings is not None and settings.pooling == "none"
+    narrow = can_narrow(model) and not unpooled  # single tokens' vectors are not checked
     if precision == "fast" and not narrow:
         return Arithmetic("fast")
-    pooling = "mean" if pooling == "none" else pooling
-    thresholds = (EmbeddingCheck if pooling else PerplexityCheck).THRESHOLDS
+    vectors = _vectors_to_check(settings) if settings else None
 
     def search() -> bytes:
-        engine = Engine([model], [Arithmetic("high")], threads)
-        check = (
-            EmbeddingCheck(engine, model, pooling) if pooling else PerplexityCheck(engine, model)
-        )
-        return json.dumps(asdict(_Ladder(model, engine, check, narrow).climb(precision))).encode()
+        chosen = _search(model, precision, vectors, narrow, threads)
+        model.check_unchanged()
+        return json.dumps(asdict(chosen)).encode()
 
-    key = model_key(model, precision, pooling, narrow, thresholds)
+    thresholds = (EmbeddingCheck if vectors else PerplexityCheck).THRESHOLDS
+    key = model_key(model, precision, vectors, narrow, thresholds)
     return Arithmetic.from_dict(json.loads(cache.fetch_bytes("accuracy", key, model.label, search)))
+
+
+def _vectors_to_check(settings: EmbedSettings) -> Vectors:
+    pooling = "mean" if settings.pooling == "none" else settings.pooling
+    return Vectors(pooling, settings.dimensions, min(settings.max_tokens, _LONGEST_CHECKED))
+
+
+def _search(
+    model: ModelFile, precision: str, vectors: Vectors | None, narrow: bool, threads: int
+) -> Arithmetic:
+    engine = Engine([model], [Arithmetic("high")], threads)
+    if vectors is None:
+        return _Ladder(model, engine, PerplexityCheck(engine, model), narrow).climb(precision)
+    check = EmbeddingCheck(engine, model, vectors)
+    chosen = _Ladder(model, engine, check, narrow).climb(precision)
+    if precision == "auto" and chosen.uses_bytes:
+        return with_row_limits(chosen, model, check, threads)
+    return chosen
 
 
 class _Ladder:

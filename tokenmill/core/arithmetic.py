@@ -1,10 +1,19 @@
 """The number formats that a job computes in."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 # Raised by any change that alters a result's bits, so that old and new results are never mixed.
 ARITHMETIC_VERSION = 3
+
+
+class Bits(Enum):
+    """The weights that some rows of a job are computed with."""
+
+    CHOSEN = auto()  # those that its arithmetic names
+    EIGHT = auto()  # the same, but with all 8 bits in narrowed matrices
+    SIXTEEN = auto()  # those of `high`
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,19 @@ class Arithmetic:
     narrowed: tuple[str, ...] = ()  # under fast and mixed: those with 7 bits in half their codes
     # What the check measured against `high`, for the arithmetic that it chose or else for 8 bits.
     accuracy: dict[str, float] | None = None
+    # Under `auto`, a row gets 16 bits if its count of tokens is outside these limits,
+    shortest: int = 0
+    longest: int | None = None
+    # or if the first `dimensions` of its vector have more cancellation than this. See `Pooled`.
+    dimensions: int | None = None
+    most_cancellation: float | None = None
+
+    @property
+    def uses_bytes(self) -> bool:
+        return self.precision in ("fast", "mixed")
+
+    def allows_length(self, tokens: int) -> bool:
+        return tokens >= self.shortest and (self.longest is None or tokens <= self.longest)
 
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Arithmetic":

@@ -53,6 +53,7 @@ def conditioning(
         found = {m: np.repeat([[0.0], [1.0]], m.inputs, axis=1) for m in matrices}
         samples = sample_tokens(model, held_out=False)[::3]  # enough for a mean and a spread
         visit_inputs(model, at_high(), samples, lambda m, x: found.update({m: _balance(m, x)}))
+        model.check_unchanged()
         return np.concatenate(list(found.values()), axis=1, dtype=np.float32).tobytes()
 
     stored = cache.fetch_bytes("calibration", model_key(model), model.label, measure)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,20 @@ from tokenmill.core.samples import sample_tokens
 from tokenmill.core.scoring import measure_windows
 
 
+class Vectors(NamedTuple):
+    """All that an embed job's accuracy depends on, besides the model and the rows."""
+
+    pooling: str
+    dimensions: int
+    max_tokens: int
+
+
 class Check(ABC):
     THRESHOLDS: ClassVar[dict[str, float]]  # the least of each measure; see docs/precision.md
 
-    def __init__(self, engine: Engine, model: ModelFile) -> None:
-        self.engine, self.texts = engine, sample_tokens(model, held_out=True)
+    def __init__(self, engine: Engine, texts: Sequence[Tokens]) -> None:
+        self.engine = engine
+        self.texts = texts
         self._few = self.texts[1::4]
         self.expected, self._expected_of_few = self.run(self.texts), self.run(self._few)
 
@@ -46,22 +55,41 @@ class EmbeddingCheck(Check):
         "worst_centred_cosine": 0.995,
     }
 
-    def __init__(self, engine: Engine, model: ModelFile, pooling: str) -> None:
-        self.transformer, self.pooling = model.transformer, pooling
-        super().__init__(engine, model)
+    def __init__(self, engine: Engine, model: ModelFile, vectors: Vectors) -> None:
+        self.transformer = model.transformer
+        self.pooling = vectors.pooling
+        self.dimensions = vectors.dimensions
+        self.max_tokens = vectors.max_tokens
+        super().__init__(engine, sample_tokens(model, held_out=True, max_tokens=self.max_tokens))
 
     def run(self, texts: Sequence[Tokens]) -> np.ndarray:
-        model, rows = self.transformer, [pooled_positions(t.ids, self.pooling) for t in texts]
-        return pool(self.engine, model, rows, self.pooling, model.dense).astype(np.float64)
+        rows = [pooled_positions(text.ids, self.pooling) for text in texts]
+        vectors = pool(self.engine, self.transformer, rows, self.pooling, self.transformer.dense)
+        return vectors[:, : self.dimensions].astype(np.float64)
 
     def compare(self, found: np.ndarray) -> list[float]:
-        mean = self.expected.mean(axis=0)
-        plain, centred = cosines(found, self.expected), cosines(found - mean, self.expected - mean)
+        plain, centred = self._cosines(found, self.expected)
         return [plain.mean(), plain.min(), centred.mean(), centred.min()]
+
+    def accepts_row(self, found: np.ndarray, expected: np.ndarray) -> bool:
+        """Whether another row's vector, [1, width], is as close as the worst text's has to be."""
+        plain, centred = self._cosines(found[:, : self.dimensions], expected[:, : self.dimensions])
+        return bool(
+            plain[0] >= self.THRESHOLDS["worst_cosine"]
+            and centred[0] >= self.THRESHOLDS["worst_centred_cosine"]
+        )
+
+    def _cosines(self, found: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Plain, and after subtracting the texts' mean vector."""
+        mean = self.expected.mean(axis=0)
+        return cosines(found, expected), cosines(found - mean, expected - mean)
 
 
 class PerplexityCheck(Check):
     THRESHOLDS: ClassVar = {"likelihood_kept": 0.998}
+
+    def __init__(self, engine: Engine, model: ModelFile) -> None:
+        super().__init__(engine, sample_tokens(model, held_out=True))
 
     def run(self, texts: Sequence[Tokens]) -> np.ndarray:
         windows = [(text.ids, len(text.ids) - 1) for text in texts if len(text.ids) > 1]

@@ -170,3 +170,9 @@ class CpuOps:
         out = self.scratch.get("pooled", len(batch.bounds), x.shape[1])
         row_kernels.reduce_rows(x, batch.bounds, largest, out)
         return out
+
+    def mean_squares(self, x: np.ndarray, batch: Batch) -> np.ndarray:
+        """The mean squared length of each sequence's wanted tokens."""
+        out = np.empty(len(batch.bounds))
+        row_kernels.mean_squares(x, batch.bounds, out)
+        return out

@@ -3,18 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from tokenmill.core import cpu
-from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.arithmetic import Arithmetic, Bits
 from tokenmill.core.batch import Batch, Tokens
 from tokenmill.core.cpu import CpuOps
-from tokenmill.core.loading import load_weights
+from tokenmill.core.loading import Packed, load_weights
 from tokenmill.core.model_file import ModelFile
-from tokenmill.core.models.parts import Matrix
-from tokenmill.core.packing import Format, PackedMatrix
+from tokenmill.core.packing import Format
 from tokenmill.core.scratch import Scratch
 
 T = TypeVar("T")
@@ -25,12 +25,14 @@ class Engine:
         self, models: Sequence[ModelFile], arithmetic: Sequence[Arithmetic], threads: int
     ) -> None:
         self.transformers = [model.transformer for model in models]
-        self.packed: dict[Matrix, PackedMatrix] = {}
+        self.arithmetic = arithmetic[0]  # models that are compared have the same
+        self._models = list(models)
+        self.packed: Packed = {}
         for model, chosen in zip(models, arithmetic, strict=True):
             self.packed |= load_weights(model, chosen)
         self.threads = threads
         self._attention_format: Format = (
-            np.float32 if arithmetic[0].precision == "exact" else np.int16
+            np.float32 if self.arithmetic.precision == "exact" else np.int16
         )
         self._pool = ThreadPoolExecutor(threads, "tokenmill")
         self._local = threading.local()
@@ -43,13 +45,13 @@ class Engine:
         self,
         sequences: Sequence[Tokens],
         work: Callable[[CpuOps, Batch, slice], T],
-        wide: bool = False,
+        bits: Bits = Bits.CHOSEN,
     ) -> list[T]:
-        """Call `work` on consecutive batches, and return its results in order.
-
-        With `wide`, narrowed matrices use all 8 bits.
-        """
-        packed = {matrix: p.wide for matrix, p in self.packed.items()} if wide else self.packed
+        """Call `work` on consecutive batches, and return its results in order."""
+        if not sequences:
+            return []
+        self._check_models_unchanged()
+        packed = self._weights(bits)
         parts = list(self._partition([len(sequence.ids) for sequence in sequences]))
 
         def run(part: slice, shared: bool = False) -> T:
@@ -69,7 +71,28 @@ class Engine:
         results = list(
             (self._pool.map if min(self.threads, alone) > 1 else map)(run, parts[:alone])
         )
-        return results + [run(part, shared=True) for part in parts[alone:]]
+        results += [run(part, shared=True) for part in parts[alone:]]
+        self._check_models_unchanged()
+        return results
+
+    def _check_models_unchanged(self) -> None:
+        for model in self._models:
+            model.check_unchanged()
+
+    def _weights(self, bits: Bits) -> Packed:
+        if bits is Bits.SIXTEEN:
+            return self._at_high
+        if bits is Bits.EIGHT:
+            return {matrix: packed.wide for matrix, packed in self.packed.items()}
+        return self.packed
+
+    @cached_property
+    def _at_high(self) -> Packed:
+        """Loaded when a row first needs them."""
+        packed: Packed = {}
+        for model in self._models:
+            packed |= load_weights(model, Arithmetic("high"))
+        return packed
 
     def _partition(self, lengths: list[int]) -> Iterator[slice]:
         """Batches of equal tokens, as many for each thread, so that the threads end together."""
@@ -83,5 +106,4 @@ class Engine:
                     yield slice(start, index)
                 start, limit = index, size * ((tokens + length / 2) // size + 1)
             tokens += length
-        if lengths:
-            yield slice(start, len(lengths))
+        yield slice(start, len(lengths))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tokenmill.core.code_hash import MODEL_SOURCES, source_hash
 from tokenmill.core.kernels.compiler import build_identity
 from tokenmill.core.model_file import ModelFile
-from tokenmill.core.sources import MODEL_SOURCES, source_hash
 
 
 def model_key(model: ModelFile, *settings: object) -> tuple[object, ...]:

@@ -132,6 +132,7 @@ def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> n
     def write(path: Path) -> None:
         with path.open("wb") as file:
             file.writelines(pieces())
+        model.check_unchanged()  # or new weights would be kept under the old file's hash
         gc.collect()  # calibration leaves hundreds of MB in cycles, which a worker would freeze
 
     key = model_key(model, label, contents)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokenmill.core.arithmetic import Bits
 from tokenmill.core.batch import Batch, Tokens
 from tokenmill.core.cpu import CpuOps
 from tokenmill.core.engine import Engine
 from tokenmill.core.logits import compare_logits, surprise
+from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.routing import compute_routed
 
 
 def measure_windows(engine: Engine, windows: Sequence[tuple[np.ndarray, int]]) -> list[np.ndarray]:
@@ -16,18 +19,24 @@ def measure_windows(engine: Engine, windows: Sequence[tuple[np.ndarray, int]]) -
     One model has one measure, NLL. Several have those of `compare_logits`.
     """
     sequences = [Tokens(ids[:-1], len(ids) - 1 - scored, len(ids) - 1) for ids, scored in windows]
+    targets = [ids[len(ids) - scored :] for ids, scored in windows]
 
-    def work(ops: CpuOps, batch: Batch, part: slice) -> list[np.ndarray]:
-        targets = np.concatenate([ids[len(ids) - scored :] for ids, scored in windows[part]])
-        models = engine.transformers
-        if len(models) == 1:
-            measures = surprise(ops, models[0], models[0].forward(ops, batch), targets)[
-                :, None, None
-            ]
-        else:
-            measures = compare_logits(
-                ops, models, [m.forward(ops, batch).copy() for m in models], targets
-            )
-        return np.split(measures, batch.bounds[1:, 0])
+    def compute(indices: list[int], bits: Bits) -> list[np.ndarray]:
+        def work(ops: CpuOps, batch: Batch, part: slice) -> list[np.ndarray]:
+            batch_targets = np.concatenate([targets[index] for index in indices[part]])
+            measures = _measure(ops, engine.transformers, batch, batch_targets)
+            return np.split(measures, batch.bounds[1:, 0])
 
-    return [window for batch in engine.map(sequences, work) for window in batch]
+        batches = engine.map([sequences[index] for index in indices], work, bits)
+        return [window for batch in batches for window in batch]
+
+    return compute_routed(engine.arithmetic, sequences, compute)
+
+
+def _measure(
+    ops: CpuOps, models: Sequence[Transformer], batch: Batch, targets: np.ndarray
+) -> np.ndarray:
+    if len(models) == 1:
+        return surprise(ops, models[0], models[0].forward(ops, batch), targets)[:, None, None]
+    hidden = [model.forward(ops, batch).copy() for model in models]
+    return compare_logits(ops, models, hidden, targets)

@@ -11,10 +11,6 @@ from tokenmill.io.inputs import InputFile
 from tokenmill.io.kinds import CONTENT_KINDS, kind_of_field
 from tokenmill.io.readers import format_of, read_pieces
 from tokenmill.io.reading import TOOLS, UNREADABLE, Reading, folded, match_column
-from tokenmill.io.schemas import common_type as common_type
-from tokenmill.io.schemas import unify as unify
-from tokenmill.io.values import estimate_tokens as estimate_tokens
-from tokenmill.io.values import row_values as row_values
 
 _FILES_PEEKED = 16
 _NAMES_LISTED = 20

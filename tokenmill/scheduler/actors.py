@@ -13,13 +13,13 @@ import pyarrow as pa
 import ray
 
 from tokenmill.core import cache, machine
+from tokenmill.core.code_hash import build_name
 from tokenmill.core.model_file import ModelFile
 from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io.location import Location
 from tokenmill.io.store import Store
 from tokenmill.job import Job, ModelRef
 from tokenmill.scheduler.work import BugError, Call, perform
-from tokenmill.version import build_name
 from tokenmill.workers.worker import Worker
 
 _CHUNK_BYTES = 32 << 20

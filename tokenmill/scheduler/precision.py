@@ -7,9 +7,9 @@ from tokenmill.job import Job
 
 
 def choose(model: ModelFile, job: Job, precision: str, threads: int) -> Arithmetic:
-    pooling = job.settings.pooling if isinstance(job.settings, EmbedSettings) else None
+    settings = job.settings if isinstance(job.settings, EmbedSettings) else None
     if precision in ("exact", "high") or job.task not in ("embed", "perplexity"):
         return Arithmetic(precision)
     from tokenmill.core.accuracy import choose_arithmetic
 
-    return choose_arithmetic(model, precision, pooling, threads)
+    return choose_arithmetic(model, precision, settings, threads)

@@ -13,8 +13,8 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
 from tokenmill.core import cache
+from tokenmill.core.code_hash import KERNEL_SOURCES, source_hash
 from tokenmill.core.kernels import target
-from tokenmill.core.sources import KERNEL_SOURCES, source_hash
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -116,3 +116,15 @@ def reduce_rows(x: Array, bounds: Array, largest: bool, out: Array) -> None:
                 v = load(row(x, i), j, BLOCK)
                 result = fma(v, 0.0, maximum(v, result)) if largest else result + v
             store(row(out, s), j, result if largest else result / (stop - start))
+
+
+@kernel
+def mean_squares(x: Array, bounds: Array, out: Array) -> None:
+    """out[s] = the mean squared length of the rows from bounds[s, 0] up to bounds[s, 1]."""
+    for s in range(len(bounds)):
+        squares = splat(0.0, BLOCK)
+        for i in range(bounds[s, 0], bounds[s, 1]):
+            for j in range(0, x.shape[1], BLOCK):
+                v = load(row(x, i), j, BLOCK)
+                squares = fma(v, v, squares)
+        out[s] = total(squares) / (bounds[s, 1] - bounds[s, 0])

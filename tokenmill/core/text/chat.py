@@ -12,7 +12,6 @@ from typing import Any
 
 from tokenmill.core.model_file import ModelFile
 from tokenmill.core.text.messages import ROLES, Chat, read_chat
-from tokenmill.core.text.messages import is_chat as is_chat
 from tokenmill.core.text.special import Special
 from tokenmill.core.text.splitter import Splitter
 from tokenmill.core.text.turns import Span, TurnFinder

@@ -4,6 +4,8 @@ import hashlib
 from functools import cache as memoize
 from pathlib import Path
 
+from tokenmill.version import __version__
+
 _PACKAGE = Path(__file__).parent.parent
 
 # Kernels take long to compile, so theirs is the short list. A test holds it to their imports.
@@ -22,3 +24,9 @@ def source_hash(patterns: tuple[str, ...]) -> str:
     for path in source_files(patterns):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def build_name() -> str:
+    """Names the code that this process runs, since two builds may share a version number."""
+    build = source_hash(("**/*.py", "data/*.txt"))
+    return f"{__version__} (build {build[:12]})"

@@ -1,0 +1,52 @@
+"""Find the rows that are fragile at 8 bits from their own tokens, before they are computed."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tokenmill.core.arithmetic import Arithmetic, Bits
+from tokenmill.core.batch import Tokens
+from tokenmill.core.kernels.repetition import measure_repetition
+
+# A row's repetition is the chance that two of its tokens are equal. Prose has about 0.01 at any
+# length. Equal tokens have equal rounding errors, which add up instead of averaging out.
+_MOST_REPETITION = 0.05
+# A decoder parks its attention on the first token. Copies of it that follow compete for that
+# role, and rounding can pick the winner, however ordinary the rest of the row is.
+_OPENING_TOKENS = 12
+_MOST_OPENING_REPETITION = 0.15
+
+
+def route(arithmetic: Arithmetic, sequences: Sequence[Tokens]) -> dict[Bits, list[int]]:
+    """The indices of the sequences that keep the chosen formats, and of those that get 16 bits."""
+    if not arithmetic.uses_bytes or not sequences:
+        return {Bits.CHOSEN: list(range(len(sequences))), Bits.SIXTEEN: []}
+    lengths = [len(sequence.ids) for sequence in sequences]
+    repetitions = _repetitions(sequences, lengths)
+    routes: dict[Bits, list[int]] = {Bits.CHOSEN: [], Bits.SIXTEEN: []}
+    for index, (whole, opening) in enumerate(repetitions):
+        repetitive = whole > _MOST_REPETITION or opening > _MOST_OPENING_REPETITION
+        fragile = repetitive or not arithmetic.allows_length(lengths[index])
+        routes[Bits.SIXTEEN if fragile else Bits.CHOSEN].append(index)
+    return routes
+
+
+def compute_routed(
+    arithmetic: Arithmetic,
+    sequences: Sequence[Tokens],
+    compute: Callable[[list[int], Bits], list[np.ndarray]],
+) -> list[np.ndarray]:
+    """Call `compute` with the indices on each route, and put its results back in order."""
+    results: dict[int, np.ndarray] = {}
+    for bits, indices in route(arithmetic, sequences).items():
+        results.update(zip(indices, compute(indices, bits), strict=True))
+    return [results[index] for index in range(len(sequences))]
+
+
+def _repetitions(sequences: Sequence[Tokens], lengths: list[int]) -> list[list[float]]:
+    """For each sequence, the repetition of the whole and of its opening."""
+    ids = np.concatenate([sequence.ids for sequence in sequences], dtype=np.int64)
+    counts = np.zeros(ids.max() + 1, np.int32)
+    repetitions = np.empty((len(sequences), 2))
+    measure_repetition(ids, np.array(lengths), _OPENING_TOKENS, counts, repetitions)
+    return list(repetitions.tolist())
