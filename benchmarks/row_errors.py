@@ -53,11 +53,11 @@ def embedding_errors(name: str, corpora: dict[str, list[str]], options: Any) -> 
     high = tokenmill.load(name, precision="high", threads=options.threads, **settings)
     default = tokenmill.load(name, threads=options.threads, **settings)
     default.embed("The check runs before tokens are counted.")
+    limit = tokenmill.embed(["word " * 9000], name, precision="high", **settings).tokens
     for corpus, texts in corpora.items():
         expected = kept(options.work, (name, settings), high.embed, texts)
         TOKENS_COMPUTED.clear()
         found = cosines(default.embed(texts), expected)
-        limit = tokenmill.inspect(name)["tasks"]["embed"]["settings"]["max_tokens"]
         tokens = sum(min(len(default.tokenize(text)), limit) for text in texts)
         at_sixteen = TOKENS_COMPUTED[Bits.SIXTEEN] / tokens
         twice = TOKENS_COMPUTED.total() / tokens - 1

@@ -159,7 +159,7 @@ real = driver.Driver._target
 driver.Driver._target = lambda *arguments: real(*arguments)._replace(kept=None)
 with pytest.raises(work.BugError, match=r"(?s)Traceback.*worker.py.*AttributeError"):
     tokenmill.embed(["fig"], {BERT!r}, {str(tmp_path / "out")!r}, workers=1)
-tokenmill.version.source_hash = lambda patterns: "edited"
+tokenmill.core.code_hash.source_hash = lambda patterns: "edited"
 with pytest.raises(tokenmill.RequestError, match="driver has .*build edited"):
     tokenmill.embed(["fig"], {BERT!r}, workers=1)
 """

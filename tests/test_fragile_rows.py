@@ -113,7 +113,7 @@ def test_auto_is_checked_at_the_jobs_dimensions(tmp_path):
     def spoil_the_first(weights):
         """A small share of the whole vector comes from a difference of large, equal halves."""
         noise = np.zeros_like(weights)
-        noise[0] = np.random.default_rng(0).normal(0, 3, weights.shape[1])
+        noise[0] = np.random.default_rng(0).normal(0, 20, weights.shape[1])
         return np.hstack([weights + noise, -noise])
 
     changes = {
@@ -124,8 +124,9 @@ def test_auto_is_checked_at_the_jobs_dimensions(tmp_path):
     path = edited(tmp_path / "m.gguf", "bert", tensors=changes)
     model = tokenmill.load(path)
     right = model.embed(SAMPLE, precision="exact", dimensions=4)
-    assert cosines(model.embed(SAMPLE)[:, :4], right).min() < 0.997
-    assert cosines(model.embed(SAMPLE, dimensions=4), right).min() > 0.997
+    error_if_cut_later = 1 - cosines(model.embed(SAMPLE)[:, :4], right).min()
+    error = 1 - cosines(model.embed(SAMPLE, dimensions=4), right).min()
+    assert error < error_if_cut_later / 4
 
 
 @pytest.mark.parametrize(("accurate_up_to", "longest"), [(3000, 3000), (1600, 1500), (0, 512)])

@@ -22,20 +22,33 @@ def refuse_zeroed(file: GGUFFile, label: str) -> None:
         for tensor in file.tensors.values()
         if not any(word in tensor.name for word in _MAY_BE_ZERO)
     ]
-    for tensor in weights:
-        if _is_zeroed(tensor, is_last=tensor is weights[-1]):
+    for index, tensor in enumerate(weights):
+        is_last = index == len(weights) - 1
+        previous = weights[index - 1] if index else None
+        if _is_zeroed(tensor, previous, is_last):
             raise RequestError(
                 f"Tensor {tensor.name} of {label} holds zeros in place of weights, as after a "
                 "broken download; download the model again."
             )
 
 
-def _is_zeroed(tensor: Tensor, is_last: bool) -> bool:
-    if tensor.name in _VOCABULARY_TABLES:
-        return _share_of_zero_rows(tensor) > _MOST_PADDING
+def _is_zeroed(tensor: Tensor, previous: Tensor | None, is_last: bool) -> bool:
     if tensor.name.endswith("norm.weight") and not tensor.data.any():
         return True
-    return is_last and not tensor.data.ravel()[-_SAMPLED_BYTES:].any()
+    if tensor.name in _VOCABULARY_TABLES:
+        is_suspect = _share_of_zero_rows(tensor) > _MOST_PADDING
+    else:
+        is_suspect = is_last and _ends_in_zeros(tensor)
+    if not is_suspect:
+        return False
+    # A download breaks at any byte. Zeros that start just where a matrix does were put there.
+    starts_inside = bool(tensor.data.any())
+    starts_earlier = previous is not None and _ends_in_zeros(previous)
+    return starts_inside or starts_earlier
+
+
+def _ends_in_zeros(tensor: Tensor) -> bool:
+    return not tensor.data.ravel()[-_SAMPLED_BYTES:].any()
 
 
 def _share_of_zero_rows(tensor: Tensor) -> float:
