@@ -119,7 +119,7 @@ def test_a_bad_chat_says_why_and_stays_in_the_output(tmp_path):
     table = tokenmill.perplexity(
         write_lines(tmp_path / "a.jsonl", map(json.dumps, rows)), LLAMA
     ).table
-    causes = ["not valid UTF-8", "content is not text", "tools are not", "not a list of chat"]
+    causes = ["half of a character", "content is not text", "tools are not", "not a list of chat"]
     for error, cause in zip(table["_error"].to_pylist()[1:], causes, strict=True):
         assert cause in error
     kept = [json.loads(text) for text in table["messages"].to_pylist()]

@@ -4,6 +4,7 @@ A column that no one Arrow type holds exactly is stored as JSON text.
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ MAX_COLUMNS = 10_000
 # Past these, a nested value is kept as JSON text.
 _MAX_DEPTH = 24
 _MAX_FIELDS = 1000
+# Any surrogate but those that stand for undecodable bytes.
+_HALF_OF_A_PAIR = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 
 
 def as_text(value: Any) -> str | None:
@@ -136,7 +139,7 @@ def table_of_columns(
         array, is_json, invalid = _column(values, exact=reading.computes_on(name))
         if reading.uses(name):
             for row in invalid:
-                errors[row] = errors[row] or _not_unicode(name, reading)
+                errors[row] = errors[row] or _not_unicode(name, values[row], reading)
         is_plain_text = array.type == pa.string() and not is_json
         if folded(name) in content and reading.input_type and not is_plain_text:
             _blame_other_kinds(values, reading.input_type, errors)
@@ -146,7 +149,10 @@ def table_of_columns(
     return pa.table([pa.array(errors, pa.string()), *arrays], schema=pa.schema(fields))
 
 
-def _not_unicode(column: str, reading: Reading) -> str:
+def _not_unicode(column: str, value: Any, reading: Reading) -> str:
+    half = _HALF_OF_A_PAIR.search(json.dumps(value, ensure_ascii=False, default=str))
+    if half:
+        return f"the column {column!r} holds {as_text(half[0])}, which is only half of a character"
     encoding = reading.encoding or "UTF-8"
     return (
         f"the column {column!r} is not valid {encoding}; "
