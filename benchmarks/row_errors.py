@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet as pq
 from degenerate import degenerate_texts
-from measuring import GPT2, MINILM, SMOLLM, paragraphs, sentences
+from measuring import GPT2, MINILM, SMOLLM, sentences
 
 import tokenmill
 from tokenmill.core.arithmetic import Bits
@@ -27,6 +28,12 @@ from tokenmill.core.pooling import cosines
 ENCODERS = (MINILM, "sentence-transformers/all-mpnet-base-v2", "google-bert/bert-base-uncased")
 DECODERS = (SMOLLM, GPT2)
 TOKENS_COMPUTED: Counter[Bits] = Counter()
+
+
+def wikitext_rows(data: Path) -> list[str]:
+    """Every distinct row, with the headings and the short ones."""
+    table = pq.read_table(data / "wikitext-2-test.parquet")
+    return list(dict.fromkeys(table["text"].to_pylist()))
 
 
 def count_tokens_computed() -> None:
@@ -113,7 +120,7 @@ def main() -> None:
 
     texts = {
         "STS-B": sentences(options.data),
-        "WikiText": paragraphs(options.data),
+        "WikiText": wikitext_rows(options.data),
         "Degenerate": degenerate_texts(options.seed),
     }
     corpora = {name: texts[name][:: options.every] for name in options.corpora}
