@@ -215,3 +215,8 @@ def test_a_json_array_is_read_wherever_its_blocks_end(read, monkeypatch, block):
     for indent in (None, 2):
         content = json.dumps(records, indent=indent)
         assert read("a.json", content) == [record["text"] for record in records]
+
+
+def test_a_file_without_one_readable_row_says_what_is_wrong_with_it(read):
+    with pytest.raises(RequestError, match=r"No row of .*a.json.*not valid JSON"):
+        read("a.json", '// exported\n{\n"text": 1,\n"b": 2\n}\n')

@@ -54,21 +54,25 @@ def test_repetition_is_the_share_of_pairs_that_are_equal():
     assert found.tolist() == [[share(ids), share(ids[:12])] for ids in rows]
 
 
-@pytest.mark.parametrize(
-    ("model", "task", "options"),
-    [
-        (BERT, "embed", {}),
-        (BERT, "embed", {"pooling": "cls"}),
-        (BERT, "embed", {"pooling": "none"}),
-        (GPT2, "perplexity", {}),
-    ],
-)
-def test_repetitive_rows_get_the_bits_of_high(model, task, options):
-    compute = getattr(tokenmill.load(model, **options), task)
-    found = compute(MIXTURE, precision="fast")
-    at_high = compute(MIXTURE, precision="high")
+@pytest.mark.parametrize("pooling", ["mean", "cls", "none"])
+def test_repetitive_rows_get_the_bits_of_high(pooling):
+    embed = tokenmill.load(BERT, pooling=pooling).embed
+    found = embed(MIXTURE, precision="fast")
+    at_high = embed(MIXTURE, precision="high")
     assert same_rows(found, at_high) == [row in REPETITIVE for row in MIXTURE]
-    assert all(same_rows(found, [compute([row], precision="fast")[0] for row in MIXTURE]))
+    assert all(same_rows(found, [embed([row], precision="fast")[0] for row in MIXTURE]))
+
+
+def test_windows_get_more_bits_if_they_repeat_are_tiny_or_open_with_a_run():
+    ordinary = list(range(5, 35))
+    rows = [ordinary, [7, 8, 9] * 5, ordinary[:5], [6, 7, 7, *ordinary], ordinary[:6]]
+    perplexity = tokenmill.load(GPT2).perplexity
+    fast = perplexity(rows, precision="fast")
+    high = perplexity(rows, precision="high")
+    exact = perplexity(rows, precision="exact")
+    assert same_rows(fast, high) == [False, True, True, True, False]
+    assert same_rows(high, exact) == [False, False, False, True, False]
+    assert fast.tolist() == [perplexity([row], precision="fast")[0] for row in rows]
 
 
 def test_sixteen_bit_weights_are_loaded_only_when_a_row_needs_them(monkeypatch):

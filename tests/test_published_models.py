@@ -17,6 +17,7 @@ from support import FIXTURES, ROOT, cli_json, cosines, read, vectors
 
 import tokenmill
 from tokenmill.core.gguf_file import GGUFFile
+from tokenmill.core.kernels import target
 from tokenmill.core.model_file import open_model
 from tokenmill.core.text.special import special_from_gguf
 from tokenmill.core.text.splitter import Splitter
@@ -123,6 +124,35 @@ def test_vectors_equal_the_originals(name):
         model.embed(FACTS["texts"], precision="exact"), ARRAYS[name], atol=1e-4 if bare else 2e-6
     )
     assert cosines(model.embed(FACTS["texts"], precision="high"), ARRAYS[name]).min() > 0.99999
+
+
+DEGENERATE = [
+    "help " * 150,
+    "very " * 34,
+    "buy buy buy ",
+    "🍐 " * 60,
+    "0 1 1 0 1 0 0 0 1 1 " * 6,
+    "GATTACAGGC TTAGCCATGA CCGTAAGTCA " * 3,
+    "?!.," * 20,
+]
+
+
+@pytest.mark.parametrize("name", [MINILM, "sentence-transformers/all-mpnet-base-v2"])
+def test_the_default_keeps_every_rows_cosine_in_zen_5s_formats(data, monkeypatch, name):
+    monkeypatch.setattr(target, "BYTES_ARE_FASTER", True)
+    monkeypatch.setattr(target, "NARROW_IS_FASTER", True)
+    rows = DEGENERATE + [row[0] for row in sts_rows(data, "en")[::10]]
+    summary = tokenmill.embed(rows, name, workers=0)
+    assert summary.precision == "fast"
+    at_high = tokenmill.load(name, precision="high").embed(rows)
+    assert cosines(vectors(summary.table), at_high).min() > 0.997
+
+
+@pytest.mark.parametrize("precision", ["high", "fast"])
+def test_a_degenerate_row_keeps_its_perplexity(precision):
+    model = tokenmill.load(SMOLLM)
+    right = model.perplexity(DEGENERATE, precision="exact")
+    assert model.perplexity(DEGENERATE, precision=precision) == pytest.approx(right, rel=0.02)
 
 
 def test_a_cross_encoder():

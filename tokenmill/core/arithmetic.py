@@ -14,6 +14,7 @@ class Bits(Enum):
     CHOSEN = auto()  # those that its arithmetic names
     EIGHT = auto()  # the same, but with all 8 bits in narrowed matrices
     SIXTEEN = auto()  # those of `high`
+    FLOAT = auto()  # those of `exact`
 
 
 @dataclass(frozen=True)

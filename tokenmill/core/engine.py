@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -14,10 +13,10 @@ from tokenmill.core.batch import Batch, Tokens
 from tokenmill.core.cpu import CpuOps
 from tokenmill.core.loading import Packed, load_weights
 from tokenmill.core.model_file import ModelFile
-from tokenmill.core.packing import Format
 from tokenmill.core.scratch import Scratch
 
 T = TypeVar("T")
+_PRECISION_OF = {Bits.SIXTEEN: "high", Bits.FLOAT: "exact"}
 
 
 class Engine:
@@ -31,9 +30,7 @@ class Engine:
         for model, chosen in zip(models, arithmetic, strict=True):
             self.packed |= load_weights(model, chosen)
         self.threads = threads
-        self._attention_format: Format = (
-            np.float32 if self.arithmetic.precision == "exact" else np.int16
-        )
+        self._for_fragile_rows: dict[Bits, Packed] = {}  # loaded when a row first needs them
         self._pool = ThreadPoolExecutor(threads, "tokenmill")
         self._local = threading.local()
         self._largest_matrix = max(matrix.size for matrix in self.packed)
@@ -52,14 +49,18 @@ class Engine:
             return []
         self._check_models_unchanged()
         packed = self._weights(bits)
+        is_exact = bits is Bits.FLOAT or self.arithmetic.precision == "exact"
+        attention_format = np.float32 if is_exact else np.int16
         parts = list(self._partition([len(sequence.ids) for sequence in sequences]))
 
         def run(part: slice, shared: bool = False) -> T:
             if not hasattr(self._local, "ops"):
-                self._local.ops = CpuOps(self.packed, self._attention_format)
+                self._local.ops = CpuOps(packed, attention_format)
                 self._local.helpers = self._pool, [Scratch() for _ in range(self.threads - 1)]
             ops = self._local.ops
-            ops.packed, batch = packed, Batch(sequences[part])
+            ops.packed = packed
+            ops.attention_format = attention_format
+            batch = Batch(sequences[part])
             shared = shared and len(batch.ids) * self._largest_matrix >= cpu.WORTH_SHARING
             ops.helpers = self._local.helpers if shared else None
             with np.errstate(all="ignore"):  # a row that overflows is reported by its caller
@@ -80,19 +81,16 @@ class Engine:
             model.check_unchanged()
 
     def _weights(self, bits: Bits) -> Packed:
-        if bits is Bits.SIXTEEN:
-            return self._at_high
+        if bits is Bits.CHOSEN:
+            return self.packed
         if bits is Bits.EIGHT:
             return {matrix: packed.wide for matrix, packed in self.packed.items()}
-        return self.packed
-
-    @cached_property
-    def _at_high(self) -> Packed:
-        """Loaded when a row first needs them."""
-        packed: Packed = {}
-        for model in self._models:
-            packed |= load_weights(model, Arithmetic("high"))
-        return packed
+        if bits not in self._for_fragile_rows:
+            loaded: Packed = {}
+            for model in self._models:
+                loaded |= load_weights(model, Arithmetic(_PRECISION_OF[bits]))
+            self._for_fragile_rows[bits] = loaded
+        return self._for_fragile_rows[bits]
 
     def _partition(self, lengths: list[int]) -> Iterator[slice]:
         """Batches of equal tokens, as many for each thread, so that the threads end together."""

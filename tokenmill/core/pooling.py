@@ -121,7 +121,8 @@ def _unpooled(
         return token_vectors(engine, model, [sequences[row] for row in rows], head, bits)
 
     nothing = np.zeros((0, _width(model, head)), np.float32)
-    return np.concatenate([nothing, *compute_routed(engine.arithmetic, sequences, compute)])
+    routes = route(engine.arithmetic, sequences)
+    return np.concatenate([nothing, *compute_routed(routes, compute)])
 
 
 def _apply_head(

@@ -10,7 +10,7 @@ from tokenmill.core.cpu import CpuOps
 from tokenmill.core.engine import Engine
 from tokenmill.core.logits import compare_logits, surprise
 from tokenmill.core.models.transformer import Transformer
-from tokenmill.core.routing import compute_routed
+from tokenmill.core.routing import compute_routed, route_windows
 
 
 def measure_windows(engine: Engine, windows: Sequence[tuple[np.ndarray, int]]) -> list[np.ndarray]:
@@ -30,7 +30,7 @@ def measure_windows(engine: Engine, windows: Sequence[tuple[np.ndarray, int]]) -
         batches = engine.map([sequences[index] for index in indices], work, bits)
         return [window for batch in batches for window in batch]
 
-    return compute_routed(engine.arithmetic, sequences, compute)
+    return compute_routed(route_windows(engine.arithmetic, sequences), compute)
 
 
 def _measure(

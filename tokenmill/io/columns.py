@@ -25,6 +25,7 @@ def settle_reading(files: Sequence[InputFile], reading: Reading) -> Reading:
         table = _first_piece(file, reading)
         if not len(table):
             continue
+        _refuse_unreadable(file, table)
         if reading.column is None and reading.template is None:
             reading = replace(reading, column=_choose_column(file, table, reading))
         check_columns(file, table.schema, reading)
@@ -43,10 +44,17 @@ def _first_piece(file: InputFile, reading: Reading) -> pa.Table:
     return pa.table({})
 
 
+def _refuse_unreadable(file: InputFile, table: pa.Table) -> None:
+    first_error = table[UNREADABLE][0].as_py()
+    own_columns = set(table.column_names) - {UNREADABLE, *dict(file.partition)}
+    if first_error and not own_columns:
+        raise RequestError(f"No row of {file.name} can be read; in the first, {first_error}.")
+
+
 def _listing(names: Sequence[str]) -> str:
     shown = [repr(name[:40]) for name in names if name != UNREADABLE]
     if not shown:
-        return "it has no readable rows"
+        return "it has no other columns"
     if len(shown) > _NAMES_LISTED:
         shown[_NAMES_LISTED:] = ["..."]
     return f"its columns are {', '.join(shown)}"

@@ -19,7 +19,6 @@ from tokenmill.job import Job
 
 _NAMES = {
     "task": "command",
-    "arithmetic_version": "version of tokenmill's arithmetic",
     "second_column": "query or prompt column",
     "group_column": "--group-by",
     "verbatim": "--protocol",
@@ -38,6 +37,8 @@ def stored_arithmetic(manifest: Manifest) -> list[Arithmetic]:
 
 
 def check_settings(manifest: Manifest, fingerprint: dict[str, Any], job: Job) -> None:
+    if manifest.fingerprint["arithmetic_version"] != fingerprint["arithmetic_version"]:
+        raise mismatch("it ran on a version of tokenmill with other arithmetic")
     changes = []
     for key, now in fingerprint.items():
         before = manifest.fingerprint.get(key)
