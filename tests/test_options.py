@@ -241,7 +241,7 @@ def test_a_loaded_model_gives_what_the_job_does_or_refuses(tmp_path, choices, wo
 
 @pytest.mark.parametrize("name", [name for name in CASES if DECLARATIONS[name].formats])
 def test_an_option_about_files_needs_such_a_file(name):
-    with pytest.raises(RequestError, match=f"{flag(name)} is for"):
+    with pytest.raises(RequestError, match=f"{name.replace('_', '-')} is for"):
         tokenmill.embed(ROWS, BERT, **{name: CASES[name].value})
 
 
@@ -254,6 +254,8 @@ def test_options_that_could_do_nothing_are_refused(tmp_path):
         tokenmill.load(BERT).embed([[5, 6]], prompt="find: ")
     with pytest.raises(RequestError, match="embed_query"):
         tokenmill.load(BERT).embed(["a"], query_prompt="find: ")
+    with pytest.raises(RequestError, match="give an output"):
+        tokenmill.embed(["a"], BERT, query_prompt="find: ")
     with pytest.raises(RequestError, match="--keep"):
         tokenmill.embed(ROWS, BERT, tmp_path / "a.npy", keep="body")
     (tmp_path / "a.txt").write_text("a b\n")

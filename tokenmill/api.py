@@ -59,6 +59,8 @@ def _run(
     from tokenmill.scheduler.run import run_job
 
     checked = check_options(task, options)
+    if checked.query_prompt is not None and output is None and not checked.dry_run:
+        raise RequestError("query_prompt is stored with a job's output; give an output.")
     figures, table = run_job(
         task,
         data,

@@ -131,12 +131,12 @@ def make_request(
 
 def _check_file_options(files: Sequence[InputFile], reading: Reading, options: Options) -> None:
     present = {format_of(file, reading) for file in files}
-    for name in options.given():
+    for name, value in options.given().items():
         formats = DECLARATIONS[name].formats
         if formats and present.isdisjoint(formats):
+            typed = flag(f"no_{name}") if value is False else flag(name)
             raise RequestError(
-                f"{flag(name)} is for {', '.join(formats)} files, and the input has none; "
-                "leave it out."
+                f"{typed} is for {', '.join(formats)} files, and the input has none; leave it out."
             )
 
 
