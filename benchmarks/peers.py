@@ -25,8 +25,8 @@ from contenders import (
 )
 from measuring import GPT2, MINILM, SMOLLM, paragraphs, sentences, verdict
 
-from tokenmill.core.model_file import open_model
-from tokenmill.core.pooling import cosines
+from tokenmill.core.checkpoint.model_file import open_model
+from tokenmill.core.inference.pooling import cosines
 
 ENCODER_PEERS = [
     "PyTorch bf16",
@@ -64,8 +64,8 @@ def workloads(data: Path, folder: Path) -> dict[str, list[Workload]]:
 
 def kernel_rate(format: type) -> float:
     """Multiplications a second of the product kernel alone, on one core, with all in cache."""
-    from tokenmill.core.kernels.linear import STORE, multiply
-    from tokenmill.core.scratch import Scratch
+    from tokenmill.core.backends.cpu.kernels.linear import STORE, multiply
+    from tokenmill.core.backends.cpu.scratch import Scratch
 
     rows, inputs, outputs, get = 120, 2304, 128, Scratch().get
     codes, panels = (

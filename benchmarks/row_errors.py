@@ -20,10 +20,10 @@ from measuring import GPT2, MINILM, SMOLLM, sentences
 
 import tokenmill
 from tokenmill.core.arithmetic import Bits
-from tokenmill.core.batch import Tokens
-from tokenmill.core.engine import Engine
-from tokenmill.core.kernels import target
-from tokenmill.core.pooling import cosines
+from tokenmill.core.backends.cpu.backend import CpuBackend
+from tokenmill.core.backends.cpu.kernels import target
+from tokenmill.core.inference.pooling import cosines
+from tokenmill.core.models.batch import Tokens
 
 ENCODERS = (MINILM, "sentence-transformers/all-mpnet-base-v2", "google-bert/bert-base-uncased")
 DECODERS = (SMOLLM, GPT2)
@@ -37,15 +37,15 @@ def wikitext_rows(data: Path) -> list[str]:
 
 
 def count_tokens_computed() -> None:
-    uncounted = Engine.map
+    uncounted = CpuBackend.map
 
     def counted(
-        engine: Engine, sequences: Sequence[Tokens], work: Any, bits: Bits = Bits.CHOSEN
+        engine: CpuBackend, sequences: Sequence[Tokens], work: Any, bits: Bits = Bits.CHOSEN
     ) -> Any:
         TOKENS_COMPUTED[bits] += sum(len(sequence.ids) for sequence in sequences)
         return uncounted(engine, sequences, work, bits)
 
-    Engine.map = counted
+    CpuBackend.map = counted
 
 
 def kept(work: Path, key: object, compute: Callable[..., np.ndarray], *arguments: Any) -> Any:

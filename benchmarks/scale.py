@@ -14,19 +14,19 @@ import pyarrow.parquet as pq
 from contenders import tokenmill
 from measuring import MemoryWatch, sentences, verdict
 
-from tokenmill.core.model_file import open_model
-from tokenmill.io.corpus import Source
-from tokenmill.io.inputs import InputFile
+from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.io.location import Location
-from tokenmill.io.manifest import Manifest
-from tokenmill.io.reading import Reading
-from tokenmill.job import make_job
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.source.corpus import Source
+from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.reading import Reading
+from tokenmill.job.job import make_job
 from tokenmill.options import Options
-from tokenmill.scheduler.dispatch import Dispatcher
+from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.plan import Plan, extend_plan
-from tokenmill.scheduler.private_ray import ray_session
-from tokenmill.scheduler.work import run_shard
-from tokenmill.workers.totals import Totals
+from tokenmill.scheduler.ray_private import ray_session
+from tokenmill.scheduler.retries import run_shard
+from tokenmill.tasks.totals import Totals
 from tokenmill.workers.worker import Target
 
 DATA, WORK = (Path(argument).absolute() for argument in sys.argv[1:3])
@@ -140,7 +140,7 @@ def dispatch() -> None:
     with ray_session(None, 4):
         import ray
 
-        from tokenmill.scheduler.actors import RayCluster
+        from tokenmill.scheduler.ray_actors import RayCluster
 
         class IdleActors(RayCluster):
             def __init__(self) -> None:

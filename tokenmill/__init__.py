@@ -7,7 +7,7 @@ from tokenmill.errors import JobError, RequestError, TokenmillError
 from tokenmill.version import __version__
 
 if TYPE_CHECKING:
-    from tokenmill.model import Model
+    from tokenmill.loaded_model import Model
 
 __all__ = [
     "JobError",
@@ -26,7 +26,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "Model":  # on first use, since it loads NumPy and Arrow
-        from tokenmill.model import Model
+        from tokenmill.loaded_model import Model
 
         return Model
     raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")

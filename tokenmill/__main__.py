@@ -1,3 +1,3 @@
-from tokenmill.cli import main
+from tokenmill.cli.commands import main
 
 main()

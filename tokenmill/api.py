@@ -12,7 +12,7 @@ from tokenmill.progress import Progress, on_stderr
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tokenmill.model import Model
+    from tokenmill.loaded_model import Model
 
 PathLike = str | os.PathLike[str]
 
@@ -31,7 +31,7 @@ class Summary(dict[str, Any]):
         """All results, in memory."""
         import pyarrow as pa
 
-        from tokenmill.io.store import read_parquet
+        from tokenmill.io.output.store import read_parquet
 
         if not (store := self.__dict__.get("store")) or store.output.name.lower().endswith(
             (".npy", ".jsonl")
@@ -41,7 +41,7 @@ class Summary(dict[str, Any]):
         return pa.concat_tables(map(read_parquet, files))
 
     def __str__(self) -> str:
-        from tokenmill.printing import summary_lines
+        from tokenmill.reports.terminal import summary_lines
 
         return "\n".join(summary_lines(self))
 
@@ -55,7 +55,7 @@ def _run(
     options: dict[str, Any],
 ) -> Summary:
     from tokenmill.io.location import Location
-    from tokenmill.io.store import Store
+    from tokenmill.io.output.store import Store
     from tokenmill.scheduler.run import run_job
 
     checked = check_options(task, options)
@@ -138,6 +138,6 @@ def compare(
 
 def load(model: PathLike, **options: Any) -> "Model":
     """A model in this process. `model` may also be an earlier job's output, for its settings."""
-    from tokenmill.model import Model
+    from tokenmill.loaded_model import Model
 
     return Model(model, **options)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from tokenmill.io.kinds import is_list
-from tokenmill.io.reading import UNREADABLE
-from tokenmill.io.records import as_text
+from tokenmill.io.source.kinds import is_list
+from tokenmill.io.source.reading import UNREADABLE
+from tokenmill.io.source.records import as_text
 
 # In a field's metadata: it holds an integer that no float does, or a time that nanoseconds cannot.
 _EXTREME = b"tokenmill.extreme"

@@ -5,12 +5,12 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from tokenmill.core.settings import EmbedSettings
 from tokenmill.errors import JobError
-from tokenmill.io import single_file
-from tokenmill.io.file_record import FileRecord
-from tokenmill.io.store import OVERWRITE
+from tokenmill.io.output import single_file
+from tokenmill.io.output.file_record import FileRecord
+from tokenmill.io.output.store import OVERWRITE
 from tokenmill.scheduler.driver import Driver
+from tokenmill.tasks.settings import EmbedSettings
 
 
 def assemble(driver: Driver, schema: pa.Schema, summary: dict[str, Any]) -> None:

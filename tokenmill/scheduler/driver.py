@@ -8,15 +8,15 @@ import pyarrow.compute as pc
 
 from tokenmill.errors import NULL, JobError
 from tokenmill.io.checksum import read_checked
-from tokenmill.io.corpus import decode_schema
-from tokenmill.io.store import OVERWRITE, Receipt, Store
+from tokenmill.io.output.store import OVERWRITE, Receipt, Store
+from tokenmill.io.source.corpus import decode_schema
 from tokenmill.options import Options
-from tokenmill.scheduler import work
+from tokenmill.scheduler import retries
 from tokenmill.scheduler.plan import Plan, seconds_of, valid_receipts
 from tokenmill.scheduler.planner import Planner
+from tokenmill.tasks.totals import Totals
 from tokenmill.version import __version__
 from tokenmill.workers.shard import Shard
-from tokenmill.workers.totals import Totals
 from tokenmill.workers.worker import Target, share_location
 
 
@@ -81,7 +81,7 @@ class Driver:
         self.crew.local.advance = self.progress.advance
         target = self._target(plan)
         works = (
-            work.run_shard(replace(plan.shard(index), failed_rows=failed.get(index, {})), target)
+            retries.run_shard(replace(plan.shard(index), failed_rows=failed.get(index, {})), target)
             for index in missing
         )
         for receipt in self.crew.run(works, len(missing), on_ray):
@@ -136,7 +136,7 @@ class Driver:
         self.progress.begin("Computing long rows", len(every), "parts", len(every) - len(missing))
         failed: dict[int, dict[int, str]] = {}
         for index, row, reason in self.crew.run(
-            (work.run_share(*share) for share in missing), len(missing), on_ray
+            (retries.run_share(*share) for share in missing), len(missing), on_ray
         ):
             if reason:
                 failed.setdefault(index, {})[row] = reason

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core import machine
-from tokenmill.core.settings import ScoreSettings
-from tokenmill.io.corpus import Slice, Source, encode_schema
-from tokenmill.io.readers import read_pieces
-from tokenmill.io.reading import UNREADABLE
+from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.schemas import conform, unify
-from tokenmill.io.store import parquet_writer
-from tokenmill.io.values import estimate_tokens
-from tokenmill.job import Job
-from tokenmill.scheduler.request import Request
+from tokenmill.io.source.corpus import Slice, Source, encode_schema
+from tokenmill.io.source.readers import read_pieces
+from tokenmill.io.source.reading import UNREADABLE
+from tokenmill.io.source.values import estimate_tokens
+from tokenmill.job.job import Job
+from tokenmill.job.request import Request
 from tokenmill.scheduler.resume import kept_schema
+from tokenmill.system import machine
+from tokenmill.tasks.registry import make_task
+from tokenmill.tasks.settings import ScoreSettings
 from tokenmill.workers.part import PartBuilder
 from tokenmill.workers.shard import Shard, ShardRows
-from tokenmill.workers.tasks import make_task
 
 _FILES, _BYTES_READ, _ROWS_FROM_PIECE = 32, 256 << 20, 512
 _SECONDS_TIMED = 2.0

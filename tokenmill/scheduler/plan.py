@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from tokenmill.core.settings import ScoreSettings
-from tokenmill.io.corpus import Slice, Source, digest
-from tokenmill.io.inputs import InputFile
-from tokenmill.io.manifest import Manifest
-from tokenmill.io.store import Receipt, Store
-from tokenmill.job import Job
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.store import Receipt, Store
+from tokenmill.io.source.corpus import Slice, Source, digest
+from tokenmill.io.source.inputs import InputFile
+from tokenmill.job.job import Job
+from tokenmill.tasks.settings import ScoreSettings
 from tokenmill.workers.shard import Shard
 
 _LONGEST_SECONDS, _SHORTEST_SECONDS, _SHARDS_IN_SMALL_JOB = 60.0, 2.0, 64

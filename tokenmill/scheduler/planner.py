@@ -8,16 +8,16 @@ from itertools import compress
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.io.corpus import Source, changed_input, decode_schema, digest, encode_schema
-from tokenmill.io.inputs import InputFile
-from tokenmill.io.manifest import Manifest
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.source.corpus import Source, changed_input, decode_schema, digest, encode_schema
+from tokenmill.io.source.inputs import InputFile
 from tokenmill.options import Options
 from tokenmill.progress import Progress
-from tokenmill.scheduler import resume, work
-from tokenmill.scheduler.crew import Crew
+from tokenmill.scheduler import resume, retries
+from tokenmill.scheduler.executor import Crew
 from tokenmill.scheduler.plan import Layout, Plan, extend_plan
-from tokenmill.scheduler.work import Call, retried
-from tokenmill.workers.tasks.compare import NEIGHBOUR_SAMPLE
+from tokenmill.scheduler.retries import Call, retried
+from tokenmill.tasks.compare import NEIGHBOUR_SAMPLE
 
 _SURVEYED_HERE_BYTES, _SURVEY_BYTES_A_SECOND = 64 << 20, 10e6
 
@@ -72,7 +72,7 @@ class Planner:
     def _on_files(self, method: str, files: Sequence[InputFile] | Sequence[Source]) -> list[Any]:
         """What a worker's `method` gives for each of them, in order."""
 
-        def numbered(number: int) -> work.Work[tuple[int, Any]]:
+        def numbered(number: int) -> retries.Work[tuple[int, Any]]:
             file = files[number]
             result = yield from retried(Call(method, (file,), file.size / _SURVEY_BYTES_A_SECOND))
             return number, result

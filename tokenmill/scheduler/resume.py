@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.errors import MismatchError, RequestError
-from tokenmill.io.corpus import Source, decode_schema
-from tokenmill.io.file_record import FileRecord
-from tokenmill.io.manifest import Manifest
-from tokenmill.io.reading import match_column
+from tokenmill.io.output.file_record import FileRecord
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.schemas import common_type, unify
-from tokenmill.io.store import parquet_writer
-from tokenmill.job import Job
+from tokenmill.io.source.corpus import Source, decode_schema
+from tokenmill.io.source.reading import match_column
+from tokenmill.job.job import Job
 
 _NAMES = {
     "task": "command",

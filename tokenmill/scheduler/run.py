@@ -11,24 +11,24 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.errors import MismatchError, RequestError, StorageError
-from tokenmill.io.corpus import decode_schema
 from tokenmill.io.location import Location
-from tokenmill.io.manifest import Manifest
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.store import OVERWRITE, Store
 from tokenmill.io.retry import reason_of, with_retries
-from tokenmill.io.store import OVERWRITE, Store
+from tokenmill.io.source.corpus import decode_schema
+from tokenmill.job.destinations import check_output_name, check_report
+from tokenmill.job.request import Request, make_request
 from tokenmill.options import Options
 from tokenmill.progress import Progress, printable
 from tokenmill.scheduler import resume
 from tokenmill.scheduler.assemble import assemble
-from tokenmill.scheduler.crew import Crew
-from tokenmill.scheduler.destinations import check_output_name, check_report
 from tokenmill.scheduler.driver import Driver, too_many_errors
+from tokenmill.scheduler.executor import Crew
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
-from tokenmill.scheduler.request import Request, make_request
-from tokenmill.scheduler.work import stopped_by
+from tokenmill.scheduler.retries import stopped_by
+from tokenmill.tasks.compare import NEIGHBOUR_SAMPLE, SAMPLED_VECTORS, CompareEmbeddings
 from tokenmill.workers.part import output_schema
-from tokenmill.workers.tasks.compare import NEIGHBOUR_SAMPLE, SAMPLED_VECTORS, CompareEmbeddings
 from tokenmill.workers.worker import Worker
 
 PathLike = str | os.PathLike[str]
@@ -144,7 +144,7 @@ class _Run:
             summary = self._of_finished_file(store, plan) or self._compute(driver, plan, schema)
             summary["output"] = store.output.name if self.kept_output else None
             if options.report:
-                from tokenmill.scheduler.report import write_report
+                from tokenmill.reports.html import write_report
 
                 check_report(options.report, request.files)  # hours may have passed
                 write_report(options.report, summary, driver, plan)

@@ -5,11 +5,11 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
-from tokenmill.io.manifest import Manifest
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.store import OVERWRITE, Store
 from tokenmill.io.retry import reason_of
-from tokenmill.io.store import OVERWRITE, Store
 from tokenmill.scheduler.plan import valid_receipts
-from tokenmill.workers.totals import Totals
+from tokenmill.tasks.totals import Totals
 
 Status = dict[str, Any]
 

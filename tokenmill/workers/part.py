@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import NULL
-from tokenmill.io.records import as_text
 from tokenmill.io.schemas import conform
+from tokenmill.io.source.records import as_text
+from tokenmill.tasks.base import PARENT, Task, numbers
+from tokenmill.tasks.compare import SAMPLED_VECTORS
+from tokenmill.tasks.embed.task import CHUNK_TEXT
+from tokenmill.tasks.totals import Totals
 from tokenmill.workers.shard import ShardRows
-from tokenmill.workers.tasks.base import PARENT, Task, numbers
-from tokenmill.workers.tasks.compare import SAMPLED_VECTORS
-from tokenmill.workers.tasks.embed import CHUNK_TEXT
-from tokenmill.workers.totals import Totals
 
 _COMMON_FIELDS = {
     "_file": pa.string(),

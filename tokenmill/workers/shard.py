@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import RowError
-from tokenmill.io.corpus import Corpus, Slice
-from tokenmill.io.reading import Reading
-from tokenmill.io.values import column_values, estimate_tokens, row_values
-from tokenmill.workers.tasks.base import PARENT, Rows, Task
+from tokenmill.io.source.corpus import Corpus, Slice
+from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.values import column_values, estimate_tokens, row_values
+from tokenmill.tasks.base import PARENT, Rows, Task
 
 _SLICE_ROWS, _BYTES_WORTH_A_SLICE = 4096, 32 << 10
 

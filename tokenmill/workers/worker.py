@@ -9,23 +9,23 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.model_file import ModelFile
-from tokenmill.core.passages import Passage, Passages
+from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.errors import JobError, RequestError, RowError
 from tokenmill.io.checksum import read_checked, write_checked
-from tokenmill.io.corpus import Corpus, Slice, Source, content_hash
-from tokenmill.io.inputs import InputFile
 from tokenmill.io.location import Location
-from tokenmill.io.readers import tidied
-from tokenmill.io.reading import Reading
-from tokenmill.io.store import Receipt, Store
-from tokenmill.io.values import row_values
-from tokenmill.job import Job
+from tokenmill.io.output.store import Receipt, Store
+from tokenmill.io.source.corpus import Corpus, Slice, Source, content_hash
+from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.readers import tidied
+from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.values import row_values
+from tokenmill.job.job import Job
+from tokenmill.tasks.base import Rows
+from tokenmill.tasks.perplexity.passages import Passage, Passages
+from tokenmill.tasks.perplexity.task import PerplexityTask
+from tokenmill.tasks.registry import make_task
 from tokenmill.workers.part import PartBuilder
 from tokenmill.workers.shard import Shard, ShardRows
-from tokenmill.workers.tasks import make_task
-from tokenmill.workers.tasks.base import Rows
-from tokenmill.workers.tasks.perplexity import PerplexityTask
 
 # How the windows of a joined corpus are staged.
 WINDOWS = Reading(column="ids", input_type="ids", second_column="n_scored")

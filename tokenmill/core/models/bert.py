@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokenmill.core.batch import Batch
 from tokenmill.core.models import blocks
+from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, Experts, FeedForward, Layer
 from tokenmill.core.models.parts import Entrance, Ops
 from tokenmill.core.models.transformer import Transformer

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.batch import Batch
+from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.parts import UNLIMITED, Heads, Matrix, Norm, Ops, padded
 from tokenmill.core.models.rope import Rope
 from tokenmill.core.models.weights import Weights

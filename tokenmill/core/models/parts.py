@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from tokenmill.core.batch import Batch
 from tokenmill.core.gguf_file import Tensor
+from tokenmill.core.models.batch import Batch
 from tokenmill.core.shapes import BLOCK, HEAD_UNIT
 
 UNLIMITED = 1 << 29  # a window that hides no key

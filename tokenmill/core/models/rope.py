@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tokenmill.core.batch import Batch
+from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.parts import padded
 from tokenmill.core.models.weights import Weights
 from tokenmill.core.shapes import HEAD_UNIT

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.batch import Batch
 from tokenmill.core.gguf_file import Strings
+from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Experts, Layer, activation_named
 from tokenmill.core.models.parts import Entrance, Matrix, Norm, Ops
 from tokenmill.core.models.weights import Weights

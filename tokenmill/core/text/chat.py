@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.model_file import ModelFile
+from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.messages import ROLES, Chat, read_chat
 from tokenmill.core.text.special import Special
 from tokenmill.core.text.splitter import Splitter

@@ -1,8 +1,8 @@
 """Put a query and a document into a reranker's template."""
 
-from tokenmill.core import qwen3_reranker
-from tokenmill.core.settings import RankSettings
+from tokenmill.core.checkpoint import qwen3_reranker
 from tokenmill.core.text.tokenizer import Tokenizer
+from tokenmill.tasks.settings import RankSettings
 
 
 def template_parts(tokenizer: Tokenizer, settings: RankSettings) -> tuple[str, str]:

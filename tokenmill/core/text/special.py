@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.batch import Tokens
 from tokenmill.core.gguf_file import GGUFFile
+from tokenmill.core.models.batch import Tokens
 from tokenmill.core.text.splits import SPLITS
 from tokenmill.core.text.vocabulary import kind_of, split_name
 from tokenmill.errors import RequestError

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from tokenmill.core import cache
 from tokenmill.core.text.japanese import MecabSplitter
 from tokenmill.core.text.vocabulary import SPACE, WAYS_ROUND, Spec
 from tokenmill.errors import RequestError
+from tokenmill.system import cache
 
 _SPEC_VERSION = 2
 _PLACEHOLDER = "tokenmillcontrolsecret"

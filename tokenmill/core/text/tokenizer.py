@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.model_file import ModelFile
+from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.chat import ChatTemplate
 from tokenmill.core.text.messages import is_chat
 from tokenmill.core.text.special import Framed, Special

@@ -1,0 +1,186 @@
+"""Jobs on a Ray cluster of several nodes, all on this machine's loopback.
+
+TOKENMILL_TEST_FAULTS sets how many faults the seeded fault test injects.
+"""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import BERT, COMMAND, TINY, cli, cli_json, read, texts, write_lines
+
+import tokenmill
+from tokenmill.scheduler.ray_private import loopback_only
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with loopback_only():
+        from ray.cluster_utils import Cluster
+
+        class SmallNodes(Cluster):
+            def add(self, cpus=1):
+                return self.add_node(
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    resources={"TPU": 0},
+                    object_store_memory=80 << 20,
+                    include_dashboard=False,
+                )
+
+        nodes = SmallNodes()
+        try:
+            nodes.add(cpus=0)
+            nodes.add()
+            nodes.add()
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+def workers():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, IndexError):
+            found += [process] if process.cmdline()[0].startswith("ray::Host") else []
+    return found
+
+
+def test_killing_workers_nodes_and_the_driver_changes_no_bit(tmp_path, cluster):
+    chance, faults = random.Random(0), int(os.environ.get("TOKENMILL_TEST_FAULTS", 6))
+    corpus = write_lines(tmp_path / "a.txt", texts(6000))
+    right, injected = tokenmill.embed(corpus, BERT, workers=0).table, 0
+
+    def start(out):
+        count = chance.choice([[], ["--workers", "1"], ["--workers", "2"]])
+        arguments = [
+            "embed",
+            corpus,
+            "-m",
+            BERT,
+            "-o",
+            out,
+            "--shard-rows",
+            "10",
+            "--address",
+            cluster.address,
+            *count,
+        ]
+        return subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True)
+
+    while injected < faults:
+        out = tmp_path / f"out{injected}"
+        driver, stamps = start(out), {}
+        while injected < faults and driver.poll() is None:
+            # Mostly while parts are being written, and sometimes while the job starts.
+            goal = len(stamps) + chance.randint(1, 80) if chance.random() < 0.8 else 0
+            time.sleep(0 if goal else chance.uniform(0, 4))
+            while len(list(out.glob("part*"))) < goal and driver.poll() is None:
+                time.sleep(chance.uniform(0, 0.02))
+            if driver.poll() is not None:
+                break
+            victim = ("worker", "node", "driver")[injected % 3]
+            if victim == "driver":
+                driver.kill()
+                driver.communicate()
+                driver = start(out)
+            elif victim == "node":
+                cluster.remove_node(
+                    chance.choice(sorted(cluster.worker_nodes, key=id)), allow_graceful=False
+                )
+                cluster.add()
+            elif alive := workers():
+                with suppress(psutil.Error):
+                    chance.choice(alive).kill()
+            else:
+                continue
+            injected += 1
+            stamps = {path.name for path in out.glob("part*")}
+            assert not stamps or len(read(sorted(out / name for name in stamps))) == 10 * len(
+                stamps
+            )
+        assert driver.wait(300) == 0, driver.stderr.read()
+        assert read(out) == right
+
+
+def test_a_model_that_only_the_driver_has_is_sent_once(tmp_path, cluster):
+    """/proc/self/fd names a file only in the process that holds it open."""
+    corpus = write_lines(tmp_path / "a.txt", texts(40))
+    shutil.copy(TINY / "xlm-roberta.gguf", tmp_path / "m.gguf")
+    with (tmp_path / "m.gguf").open("rb") as file:
+        os.dup2(file.fileno(), 200)
+    arguments = [
+        "embed",
+        corpus,
+        "-m",
+        "/proc/self/fd/200",
+        "-o",
+        tmp_path / "out",
+        "--address",
+        cluster.address,
+    ]
+    try:
+        assert cli_json(*arguments, "--shard-rows", 2, pass_fds=[200])["workers"] >= 1
+    finally:
+        os.close(200)
+    assert [entry["kind"] for entry in cli_json("cache", "list")["entries"]].count("copy") == 1
+    assert read(tmp_path / "out") == tokenmill.embed(corpus, tmp_path / "m.gguf").table
+
+
+def test_a_path_that_a_node_cannot_see_is_reported_at_the_start(tmp_path, cluster):
+    write_lines(tmp_path / "a.txt", ["a"])
+    done = cli(
+        "embed",
+        "/proc/self/cwd/a.txt",
+        "-m",
+        BERT,
+        "-o",
+        tmp_path / "out",
+        "--address",
+        cluster.address,
+        cwd=tmp_path,
+    )
+    assert done.returncode == 2
+    assert "cannot see /proc/self/cwd/a.txt" in done.stderr
+
+
+def test_a_bug_on_a_node_and_a_node_with_other_code_stop_the_job(tmp_path, cluster):
+    script = f"""
+import pytest, ray, tokenmill
+from tokenmill.scheduler import retries
+from tokenmill.scheduler import driver
+ray.init(address={cluster.address!r})
+real = driver.Driver._target
+driver.Driver._target = lambda *arguments: real(*arguments)._replace(kept=None)
+with pytest.raises(retries.BugError, match=r"(?s)Traceback.*worker.py.*AttributeError"):
+    tokenmill.embed(["fig"], {BERT!r}, {str(tmp_path / "out")!r}, workers=1)
+tokenmill.system.code_hash.source_hash = lambda patterns: "edited"
+with pytest.raises(tokenmill.RequestError, match="driver has .*build edited"):
+    tokenmill.embed(["fig"], {BERT!r}, workers=1)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+    assert not list((tmp_path / "out").glob("part*"))
+
+
+def test_a_callers_own_ray_and_ray_data(cluster):
+    script = f"""
+import numpy, ray, tokenmill
+ray.init(address={cluster.address!r})
+rows = ["fig", "owl", "elk"]
+right = tokenmill.load({BERT!r}).embed(rows)
+assert tokenmill.embed(rows, {BERT!r}, workers=1).table["embedding"].to_pylist() == right.tolist()
+data = ray.data.from_items([{{"text": row}} for row in rows], override_num_blocks=1)
+options = dict(batch_size=2, compute=ray.data.ActorPoolStrategy(size=1))
+mapped = data.map_batches(tokenmill.Model, fn_constructor_args=[{BERT!r}], **options)
+numpy.testing.assert_array_equal([row["embedding"] for row in mapped.take_all()], right)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-3000:]

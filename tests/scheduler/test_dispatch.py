@@ -1,0 +1,164 @@
+"""The dispatcher, on a cluster of pretend workers that die and hang on cue."""
+
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import Future
+
+import pytest
+
+from tokenmill import JobError
+from tokenmill.scheduler.dispatcher import Dispatcher
+from tokenmill.scheduler.retries import BugError, run_shard
+from tokenmill.workers.shard import Shard
+
+
+class Rows:
+    start, stop = 0, 50
+
+
+class Pretend:
+    """`behave(worker, call)` returns a result, raises to die, or returns ... to hang."""
+
+    def __init__(self, behave, size=3):
+        self.behave, self.size, self.names, self.killed = behave, size, itertools.count(), []
+
+    def capacity(self):
+        return self.size
+
+    def spawn(self):
+        (started := Future()).set_result(None)
+        return next(self.names), started
+
+    def continue_start(self, worker, reply):
+        return None
+
+    def submit(self, worker, call):
+        future = Future()
+        try:
+            if (result := self.behave(worker, call)) is not ...:
+                future.set_result(result)
+        except ProcessLookupError as death:
+            future.set_exception(death)
+        return future
+
+    def kill(self, worker):
+        self.killed.append(worker)
+
+
+@pytest.fixture(autouse=True)
+def _hurry(monkeypatch):
+    monkeypatch.setattr("tokenmill.scheduler.dispatcher._TICK_SECONDS", 0.001)
+    monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "1")
+
+
+def run(cluster, count):
+    works = (run_shard(Shard(index, "", 0, (Rows,), 0.001), None) for index in range(count))
+    return sorted(Dispatcher(cluster, lambda _: None).run(works, count))
+
+
+def receipt(call):
+    return (
+        (call.arguments[0].index, sorted(call.arguments[0].failed_rows))
+        if call.method == "run"
+        else None
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_deaths_lose_and_double_nothing(seed):
+    chance = random.Random(seed)
+
+    def behave(worker, call):
+        if chance.random() < 0.1:
+            raise ProcessLookupError
+        return receipt(call)
+
+    assert run(Pretend(behave), 200) == [(index, []) for index in range(200)]
+
+
+def test_deadly_rows_are_found():
+    def behave(worker, call):
+        shard, *rest = call.arguments or [None]
+        rows = set(range(*rest)) if call.method == "try_rows" else set(range(50))
+        if shard and shard.index == 1 and rows & ({7, 31} - shard.failed_rows.keys()):
+            raise ProcessLookupError
+        return receipt(call)
+
+    assert run(Pretend(behave), 3) == [(0, []), (1, [7, 31]), (2, [])]
+
+
+def test_workers_that_died_while_idle_do_not_convict_a_row():
+    def behave(worker, call):
+        if worker < 30:
+            raise ProcessLookupError
+        return receipt(call)
+
+    assert run(Pretend(behave, size=30), 1) == [(0, [])]
+
+
+def test_retries_are_bounded():
+    def behave(worker, call):
+        if call.method != "ping":
+            raise ProcessLookupError
+
+    with pytest.raises(JobError, match="keeps failing"):
+        run(cluster := Pretend(behave), 1)
+    assert len(cluster.killed) < 20
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_hung_worker_does_not_hold_the_job(size):
+    cluster = Pretend(lambda worker, call: receipt(call) if worker else ..., size)
+    assert run(cluster, 5) == [(index, []) for index in range(5)]
+    assert cluster.killed == [0]
+
+
+@pytest.mark.parametrize("error", [JobError("no space"), BugError("trace")])
+def test_a_copy_that_fails_does_not_beat_its_healthy_twin(error):
+    slow = Future()
+
+    def submit(worker, call):
+        if worker == 0:
+            return slow
+        if call.method == "run":
+            threading.Timer(0.02, lambda: slow.done() or slow.set_result((0, []))).start()
+        return Pretend(lambda *_: error if call.method == "run" else None).submit(worker, call)
+
+    cluster = Pretend(None, size=2)
+    cluster.submit = submit
+    assert run(cluster, 1) == [(0, [])]
+
+
+def test_a_bug_on_a_worker_stops_the_job_at_once():
+    calls = []
+
+    def behave(worker, call):
+        calls.append(call.method)
+        return BugError("trace")
+
+    with pytest.raises(BugError, match="trace"):
+        run(Pretend(behave), 1)
+    assert calls == ["run"]
+
+
+def test_late_workers_get_work():
+    used = set()
+
+    def behave(worker, call):
+        used.add(worker)
+        cluster.size = 4
+        time.sleep(0.002)
+        return receipt(call)
+
+    run(cluster := Pretend(behave, size=1), 50)
+    assert used == {0, 1, 2, 3}
+
+
+def test_a_cluster_with_no_room_is_reported(monkeypatch):
+    monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "0.01")
+    cluster = Pretend(None)
+    cluster.spawn = lambda: (0, Future())
+    with pytest.raises(JobError, match="No worker became ready"):
+        run(cluster, 1)

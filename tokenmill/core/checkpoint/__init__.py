@@ -1,0 +1,1 @@
+"""Find, download, convert and open a model's files."""

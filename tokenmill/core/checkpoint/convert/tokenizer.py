@@ -1,0 +1,215 @@
+"""Build the tokenizer that transformers would load from a folder."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import implementations
+
+from tokenmill.core.checkpoint.convert.config import Config
+from tokenmill.core.checkpoint.convert.own_code import refuse_unknown_code
+from tokenmill.core.checkpoint.convert.tokenizer_classes import (
+    AS_SAVED,
+    CLASSES,
+    Edges,
+    Options,
+    UnimplementedError,
+    choose_class,
+    token_text,
+)
+from tokenmill.core.checkpoint.folder import read_json
+from tokenmill.core.text.vocabulary import Spec
+from tokenmill.errors import RequestError
+
+# Options of every class that are implemented only when they are off.
+FIXED_OFF = ("split_special_tokens", "fast_tokenizer_files", "init_inputs")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MISTRAL_REGEX_FROM = 100_000  # tokens; transformers leaves smaller vocabularies alone
+
+
+@dataclass
+class FolderTokenizer:
+    options: Options  # tokenizer_config.json
+    pipeline: Any = None  # a `tokenizers.Tokenizer`, if the folder has a vocabulary
+    token_type_ids: bool = True
+    pair_favours_first: bool = False
+    additions: Spec = field(default_factory=dict)  # steps that the library lacks
+    truncation_side: str = "right"
+    unimplemented: str | None = None  # what it needs, if its tokens cannot be reproduced
+
+    def named_tokens(self) -> dict[str, str]:
+        """As transformers' special_tokens_map."""
+        return {name: token_text(token) for name, token in _named_tokens(self.options).items()}
+
+
+def read_saved(folder: Path, options: Options) -> Any:
+    """The pipeline of the folder's vocabulary file, before any class has had its say."""
+    try:
+        if (path := folder / "tokenizer.json").is_file():
+            return tokenizers.Tokenizer.from_file(str(path))
+        if (path := folder / "vocab.txt").is_file():
+            edges = {
+                name: token_text(options[name])
+                for name in ("cls_token", "sep_token", "unk_token")
+                if options.get(name)
+            }
+            built = implementations.BertWordPieceTokenizer(
+                str(path),
+                lowercase=options.get("do_lower_case", True),
+                strip_accents=options.get("strip_accents"),
+                handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+                **edges,
+            )
+            return tokenizers.Tokenizer.from_str(built.to_str())
+    except Exception as error:  # the library raises nothing narrower
+        raise RequestError(f"Cannot read {path}: {error}.") from None
+    return None
+
+
+def read_tokenizer(folder: Path, config: Config) -> FolderTokenizer:
+    options = read_json(folder / "tokenizer_config.json", {})
+    refuse_unknown_code(options.get("auto_map"), config["model_type"], "tokenizer_config.json")
+    if "added_tokens_decoder" not in options:  # which replaced the older files
+        options |= read_json(folder / "special_tokens_map.json", {})
+    saved = read_json(folder / "tokenizer.json", {})
+    name = choose_class(
+        config["model_type"],
+        options.get("tokenizer_class") or config.get("tokenizer_class"),
+        byte_level='"ByteLevel"' in json.dumps([saved.get("pre_tokenizer"), saved.get("decoder")]),
+    )
+    if name in CLASSES:
+        options = CLASSES[name].defaults | options
+    found = FolderTokenizer(options)
+    direction = (saved.get("truncation") or {}).get("direction", "right")
+    found.truncation_side = options.get("truncation_side", direction).lower()
+    is_wordpiece = name in CLASSES and CLASSES[name].model == "WordPiece"
+    if saved or is_wordpiece:
+        found.pipeline = read_saved(folder, options)
+    try:
+        _refuse_unimplemented(found, name, config)
+        if found.pipeline:
+            _apply_class(found, name, folder)
+    except UnimplementedError as error:
+        found.unimplemented = str(error)
+    return found
+
+
+def _refuse_unimplemented(found: FolderTokenizer, name: str, config: Config) -> None:
+    if name != AS_SAVED and name not in CLASSES:
+        raise UnimplementedError(f"tokenizer_class = {name}")
+    keys = list(FIXED_OFF)
+    is_large = found.pipeline and found.pipeline.get_vocab_size() > _MISTRAL_REGEX_FROM
+    if config["model_type"] == "mistral" and is_large:
+        keys.append("fix_mistral_regex")
+    for key in keys:
+        if found.options.get(key):
+            raise UnimplementedError(f"{key} = {found.options[key]}")
+
+
+def _apply_class(found: FolderTokenizer, name: str, folder: Path) -> None:
+    options = found.options
+    saved = json.loads(found.pipeline.to_str())
+    known = CLASSES.get(name)
+    if known:
+        if saved["model"]["type"] != known.model:
+            raise UnimplementedError(f"{name} over a {saved['model']['type']} vocabulary")
+        spec = saved | known.build(saved, options) | {"added_tokens": []}
+        unknown = spec["model"].get("unk_token")
+        if unknown and unknown not in spec["model"]["vocab"]:
+            raise UnimplementedError(f"{name} over a vocabulary without its unk_token, {unknown}")
+        found.pair_favours_first = known.pair_favours_first
+        if "mecab" in spec:
+            found.additions["mecab"] = spec.pop("mecab")
+        found.pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    _add_tokens(found.pipeline, options, _listed_tokens(folder, options, saved))
+    if known and known.edges:
+        found.pipeline.post_processor = _post_processor(found, known.edges)
+    if "model_input_names" in options:
+        found.token_type_ids = "token_type_ids" in options["model_input_names"]
+    else:
+        found.token_type_ids = bool(known and known.token_type_ids)
+
+
+def _named_tokens(options: Options) -> Options:
+    extra = options.get("extra_special_tokens")
+    named = {
+        name: token
+        for name, token in options.items()
+        if name.endswith("_token") and isinstance(token, str | dict) and token
+    }
+    return named | extra if isinstance(extra, dict) else named
+
+
+def _special_tokens(options: Options) -> list[Any]:
+    extra = options.get("extra_special_tokens")
+    if not extra or isinstance(extra, dict):
+        extra = options.get("additional_special_tokens") or []
+    return [*_named_tokens(options).values(), *extra]
+
+
+def _listed_tokens(folder: Path, options: Options, saved: Spec) -> list[Spec]:
+    """The added tokens that have an id, in the order of their ids."""
+    if "added_tokens_decoder" in options:
+        by_id = {int(index): token for index, token in options["added_tokens_decoder"].items()}
+    else:
+        special = {token_text(token) for token in _special_tokens(options)}
+        by_id = {
+            index: {"content": text, "special": text in special}
+            for text, index in read_json(folder / "added_tokens.json", {}).items()
+        }
+        by_id |= {token["id"]: token for token in saved["added_tokens"]}
+    return [by_id[index] for index in sorted(by_id)]
+
+
+def _add_tokens(pipeline: Any, options: Options, listed: list[Spec]) -> None:
+    named = set(map(token_text, _named_tokens(options).values()))
+    tokens = {token["content"]: token for token in listed}
+    present = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    for token in _special_tokens(options):
+        text = token_text(token)
+        flags = token if isinstance(token, dict) else {}
+        if text not in tokens and text not in present:
+            tokens[text] = flags | {"special": True}
+    added = []
+    for text, token in tokens.items():
+        flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+        if text in named:
+            flags["special"] = True
+        added.append(tokenizers.AddedToken(text, **flags))
+    pipeline.add_tokens(added)
+
+
+def _post_processor(found: FolderTokenizer, edges: Edges) -> Any:
+    named = found.named_tokens()
+    start = "start" if edges.start else ""
+    end = "end" if edges.end else ""
+    roles = {"start": edges.start, "end": edges.end}
+    special_tokens = [
+        {"id": role, "ids": [found.pipeline.token_to_id(named[name])], "tokens": [named[name]]}
+        for role, name in roles.items()
+        if name
+    ]
+    return tokenizers.processors.TemplateProcessing(
+        single=f"{start} $A {end}".split(),
+        pair=edges.pair.format(start=start, end=end).split(),
+        special_tokens=special_tokens,
+    )
+
+
+def read_chat_templates(folder: Path, options: Options) -> dict[str, str]:
+    """By name. Files of templates replace those in tokenizer_config.json."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (path := folder / "chat_template.jinja").is_file():
+        paths = {"default": path} | paths
+    if paths:
+        return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
+    stored = options.get("chat_template")
+    if not stored:
+        stored = read_json(folder / "chat_template.json", {}).get("chat_template")
+    if isinstance(stored, list):
+        return {named["name"]: named["template"] for named in stored}
+    if isinstance(stored, dict):
+        return stored
+    return {"default": stored} if stored else {}

@@ -1,0 +1,43 @@
+"""Built-in texts, which calibrate `fast` and check its accuracy whatever the user's corpus."""
+
+from importlib import resources
+
+import numpy as np
+
+from tokenmill.core.checkpoint.model_file import ModelFile
+from tokenmill.core.models.batch import Tokens
+from tokenmill.core.text.special import special_from_gguf
+from tokenmill.errors import RequestError
+
+_LONGEST = 512
+
+
+def sample_texts(name: str = "sample") -> list[str]:
+    return resources.files("tokenmill").joinpath(f"data/{name}.txt").read_text("utf-8").splitlines()
+
+
+def sample_tokens(model: ModelFile, held_out: bool, max_tokens: int = _LONGEST) -> list[Tokens]:
+    """Accuracy is never checked on the texts that calibrated. One long text joins the others."""
+    texts = sample_texts("sample" if held_out else "calibration")
+    texts.insert(0, " ".join(texts[::-3]))
+    limit = min(max_tokens, _LONGEST, model.transformer.context_length)
+    rows = [_framed(model, body, limit) for body in _bodies(model, texts) if len(body)]
+    return [Tokens(ids, 0, len(ids)) for ids in rows]
+
+
+def long_sample(model: ModelFile, length: int) -> np.ndarray:
+    """The ids of a row of that many tokens: the held-out texts, over and over."""
+    (body,) = _bodies(model, [" ".join(sample_texts())])
+    return _framed(model, np.resize(body, length), length)
+
+
+def _bodies(model: ModelFile, texts: list[str]) -> list[np.ndarray]:
+    size = model.vocabulary_size
+    try:
+        return [ids % size for ids in model.splitter.split(texts)]
+    except RequestError:  # no usable vocabulary
+        return [np.cumsum(list(text.encode()[::4]), dtype=np.int32) * 7919 % size for text in texts]
+
+
+def _framed(model: ModelFile, body: np.ndarray, limit: int) -> np.ndarray:
+    return special_from_gguf(model.file).frame(body).ids(limit) % model.vocabulary_size

@@ -1,0 +1,1 @@
+"""Choose a job's number formats by measuring their error."""

@@ -1,0 +1,1 @@
+"""A job's output: its parts, its manifest and its single file."""

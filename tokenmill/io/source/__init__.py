@@ -1,0 +1,1 @@
+"""Find a job's inputs, and read their rows."""

@@ -1,0 +1,29 @@
+"""Read a text file by lines, by paragraphs or whole."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import TextIO
+
+import pyarrow as pa
+
+from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
+from tokenmill.io.source.reading import MAX_ROW_BYTES, PIECE_BYTES, Reading
+from tokenmill.io.source.records import table_of_columns
+
+
+def read_text(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
+    for batch in batched(_rows(file, reading.text_unit), len):
+        yield table_of_columns({"text": batch}, [None] * len(batch), reading)
+
+
+def _rows(file: TextIO, unit: str) -> Iterator[str]:
+    if unit == "file":
+        blocks = iter(lambda: file.read(PIECE_BYTES), "")
+        yield bounded("".join(islice(blocks, MAX_ROW_BYTES // PIECE_BYTES)))
+    elif unit == "paragraph":
+        for is_blank, lines in groupby(lines_of(file), str.isspace):
+            if not is_blank:
+                yield bounded("".join(lines)).removesuffix("\n")
+    else:  # a blank line is a row too, so that row numbers are line numbers
+        for line in lines_of(file):
+            yield line.removesuffix("\n")

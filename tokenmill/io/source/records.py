@@ -1,0 +1,160 @@
+"""Build Arrow tables from loose rows, such as JSON's, without losing or reinterpreting a value.
+
+A column that no one Arrow type holds exactly is stored as JSON text.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.io.source.kinds import CONTENT_KINDS, JSON_OF, kind_of_value
+from tokenmill.io.source.reading import UNREADABLE, Reading, folded
+
+MAX_COLUMNS = 10_000
+# Past these, a nested value is kept as JSON text.
+_MAX_DEPTH = 24
+_MAX_FIELDS = 1000
+# Any surrogate but those that stand for undecodable bytes.
+_HALF_OF_A_PAIR = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+
+
+def as_text(value: Any) -> str | None:
+    """Text as it is, and other values as JSON. What is not Unicode is escaped, not lost."""
+    if value is None:
+        return None
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, dict | list | tuple | bool | float):
+        value = json.dumps(value, ensure_ascii=False, default=as_text)
+    text = str(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _has_one_type(values: Sequence[Any], depth: int = 0) -> bool:
+    """Arrow would read True as 1.0 among floats, and text as its characters among lists."""
+    types = set(map(type, values)) - {type(None)}
+    if depth >= _MAX_DEPTH:
+        return False
+    if types == {dict}:
+        fields = defaultdict(list)
+        for record in filter(None, values):
+            for name, item in record.items():
+                fields[name].append(item)
+        if not 0 < len(fields) <= _MAX_FIELDS:
+            return False
+        return all(_has_one_type(items, depth + 1) for items in fields.values())
+    if types and types <= {list, tuple}:
+        items = [item for row in filter(None, values) for item in row]
+        return _has_one_type(items, depth + 1)
+    return len(types) <= 1 or types == {int, float}
+
+
+def _is_unchanged_by_neighbours(values: Sequence[Any]) -> bool:
+    """One type for a column would turn 3 into 3.0, and add and reorder the keys of records."""
+    types = set(map(type, values)) - {type(None)}
+    if not types <= {list, tuple}:
+        return len(types) == 1 and dict not in types
+    items = [item for row in filter(None, values) for item in row]
+    item_types = set(map(type, items))
+    if item_types == {dict}:  # plain messages
+        same_keys = len(set(map(tuple, items))) == 1
+        return same_keys and all(isinstance(v, str) for item in items for v in item.values())
+    return len(item_types) <= 1 and list not in item_types
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {as_text(key): _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return as_text(value) if isinstance(value, str) else value
+
+
+def _invalid_rows(values: Sequence[Any]) -> list[int]:
+    """Undecodable bytes, and JSON's halves of surrogate pairs, arrive as lone surrogates."""
+    rows = []
+    for row, value in enumerate(values):
+        try:
+            json.dumps(value, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            rows.append(row)
+    return rows
+
+
+def _column(values: Sequence[Any], exact: bool) -> tuple[pa.Array, bool, list[int]]:
+    """The array, whether it is JSON text, and the rows that are not Unicode."""
+    if _has_one_type(values) and (not exact or _is_unchanged_by_neighbours(values)):
+        try:
+            return pa.array(values), False, []
+        except UnicodeEncodeError:
+            array, is_json, _ = _column([_escaped(value) for value in values], exact)
+            return array, is_json, _invalid_rows(values)
+        except (pa.ArrowException, OverflowError, TypeError):
+            pass  # such as an integer of over 64 bits, or one that no float beside it can hold
+    texts = [as_text(value) for value in values]
+    may_be_escaped = any(text and "\\ud" in text for text in texts)
+    return pa.array(texts, pa.string()), True, _invalid_rows(values) if may_be_escaped else []
+
+
+def _commonest_kind(values: Sequence[Any]) -> str:
+    counts = Counter(map(kind_of_value, values))
+    del counts["empty"]
+    # One row of content makes a column of content; the other rows then get errors.
+    content = [kind for kind in counts if kind in CONTENT_KINDS]
+    return max(content or counts, key=counts.__getitem__, default="empty")
+
+
+def _blame_other_kinds(values: Sequence[Any], expected: str, errors: list[str | None]) -> None:
+    """Text is always acceptable, since it may spell out ids or a chat."""
+    for row, value in enumerate(values):
+        kind = kind_of_value(value)
+        fits = kind in (expected, "text") or (kind == "empty" and expected != "text")
+        if value is not None and not fits:
+            errors[row] = errors[row] or f"the value is not {CONTENT_KINDS[expected]}"
+
+
+def table_of_records(
+    records: Sequence[dict[str, Any]], errors: list[str | None], reading: Reading
+) -> pa.Table:
+    names = list(dict.fromkeys(name for record in records for name in record))
+    if len(names) > MAX_COLUMNS:
+        raise ValueError(f"it has more than {MAX_COLUMNS:,} columns")
+    columns = {name: [record.get(name) for record in records] for name in names}
+    return table_of_columns(columns, errors, reading)
+
+
+def table_of_columns(
+    columns: dict[str, list[Any]], errors: list[str | None], reading: Reading
+) -> pa.Table:
+    """Adds to `errors`: a bad value spoils its own row, and no other."""
+    content = [folded(name) for name in (reading.column, reading.second_column) if name]
+    fields = [pa.field(UNREADABLE, pa.string())]
+    arrays = []
+    for key, values in columns.items():
+        name = as_text(str(key)) or ""
+        array, is_json, invalid = _column(values, exact=reading.computes_on(name))
+        if reading.uses(name):
+            for row in invalid:
+                errors[row] = errors[row] or _not_unicode(name, values[row], reading)
+        is_plain_text = array.type == pa.string() and not is_json
+        if folded(name) in content and reading.input_type and not is_plain_text:
+            _blame_other_kinds(values, reading.input_type, errors)
+        metadata = {JSON_OF: _commonest_kind(values)} if is_json else None
+        fields.append(pa.field(name, array.type, metadata=metadata))
+        arrays.append(array)
+    return pa.table([pa.array(errors, pa.string()), *arrays], schema=pa.schema(fields))
+
+
+def _not_unicode(column: str, value: Any, reading: Reading) -> str:
+    half = _HALF_OF_A_PAIR.search(json.dumps(value, ensure_ascii=False, default=str))
+    if half:
+        return f"the column {column!r} holds {as_text(half[0])}, which is only half of a character"
+    encoding = reading.encoding or "UTF-8"
+    return (
+        f"the column {column!r} is not valid {encoding}; "
+        "if the file has another encoding, give it with --encoding"
+    )

@@ -1,0 +1,1 @@
+"""A request, its validated form, and its fingerprint."""

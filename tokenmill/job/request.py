@@ -1,0 +1,163 @@
+"""Turn what the user asked for into a job, its files and its output, or say what is wrong."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.checkpoint.model_file import ModelFile, open_model
+from tokenmill.errors import RequestError
+from tokenmill.io.output.store import Store
+from tokenmill.io.source.columns import settle_reading
+from tokenmill.io.source.corpus import Source, decode_schema
+from tokenmill.io.source.discovery import Inputs, find_inputs
+from tokenmill.io.source.formats.delimited import DIALECT
+from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.memory import as_paths, read_memory
+from tokenmill.io.source.readers import format_of
+from tokenmill.io.source.reading import Reading
+from tokenmill.job.job import Job, kind_of_work, make_job, requested_precision
+from tokenmill.job.precision import choose
+from tokenmill.options import DECLARATIONS, Options, flag
+from tokenmill.progress import Progress
+from tokenmill.scheduler.executor import cluster_address
+from tokenmill.system import machine
+from tokenmill.tasks.settings import EmbedSettings
+
+_SKIPPED_LISTED = 1000
+
+
+@dataclass(frozen=True)
+class Request:
+    job: Job
+    origins: dict[str, str]
+    models: list[ModelFile]
+    files: list[InputFile]
+    options: Options
+    skipped: dict[str, str]  # files that were left out, with the reason
+
+    @property
+    def threads(self) -> int:
+        return self.options.threads or machine.cpus()
+
+    def describe_input(self, sources: Sequence[Source] = ()) -> dict[str, Any]:
+        """The part of a summary that says what was read."""
+        reading = self.job.reading
+        dialects = set()
+        for source in sources:
+            metadata = decode_schema(source.schema).metadata or {}
+            dialects.add(metadata.get(DIALECT, b""))
+        skipped = sorted(self.skipped.items())[:_SKIPPED_LISTED]
+        return {
+            "column": reading.column,
+            "template": reading.template,
+            "input_type": reading.input_type,
+            "dialects": [json.loads(dialect) for dialect in sorted(dialects) if dialect],
+            "skipped_files": len(self.skipped),
+            "skipped": [{"file": name, "reason": reason} for name, reason in skipped],
+        }
+
+    def with_chosen_arithmetic(self) -> Job:
+        precision = requested_precision(self.job.task, self.options)
+        return self.job.with_arithmetic(
+            [choose(model, self.job, precision, self.threads) for model in self.models]
+        )
+
+
+def make_request(
+    task: str,
+    data: Any,
+    model_names: Sequence[str | os.PathLike[str]],
+    store: Store,
+    options: Options,
+    progress: Progress,
+) -> Request:
+    if task == "rerank" and not options.query_column:
+        raise RequestError("rerank needs --query-column.")
+    if options.report and not (
+        Path(options.report).absolute().parent.is_dir()
+        and options.report.lower().endswith((".html", ".htm"))
+    ):
+        raise RequestError(
+            f"--report needs a .html name in a folder that exists, not {options.report}."
+        )
+    paths = as_paths(data)
+    inputs = Inputs()
+    if paths:
+        inputs = find_inputs(paths, [store.folder, store.output], options.format is not None)
+    files = inputs.files
+    if not options.dry_run:
+        store.check_ownership()
+
+    models = [open_model(name) for name in model_names]
+    if not models:
+        raise RequestError("No model was given.")
+    if not cluster_address(options):
+        machine.check_fit(sum(model.size for model in models), options.workers or 1)
+    whole_files = kind_of_work(task, models, options) == "perplexity" and options.input_type in (
+        None,
+        "text",
+    )
+    reading = Reading(
+        column=options.column,
+        template=options.template,
+        input_type=options.input_type,
+        second_column=options.query_column or options.prompt_column,
+        group_column=options.group_by,
+        text_unit=options.text_unit or ("file" if whole_files else "line"),
+        header=options.header is not False,
+        verbatim=options.protocol == "llama.cpp",
+        format=options.format,
+        delimiter=options.delimiter,
+        quote=options.quote,
+        encoding=options.encoding,
+        keep=None if options.keep is None else tuple(options.keep),
+    )
+    _check_file_options(files, reading, options)
+    if paths:
+        reading = settle_reading(files, reading)
+    else:
+        table, reading = read_memory(data, reading)
+        files = [InputFile(None, table.nbytes, 0, table)]
+    job, origins = make_job(task, models, options, reading)
+    _check_npy(job, store, options)
+    if inputs.skipped:
+        name, reason = min(inputs.skipped.items())
+        progress.note(f"Leaving out {len(inputs.skipped):,} file(s), such as {name} ({reason}).")
+    return Request(job, origins, models, files, options, inputs.skipped)
+
+
+def _check_file_options(files: Sequence[InputFile], reading: Reading, options: Options) -> None:
+    present = {format_of(file, reading) for file in files}
+    for name, value in options.given().items():
+        formats = DECLARATIONS[name].formats
+        if formats and present.isdisjoint(formats):
+            typed = flag(f"no_{name}") if value is False else flag(name)
+            raise RequestError(
+                f"{typed} is for {', '.join(formats)} files, and the input has none; leave it out."
+            )
+
+
+def _check_npy(job: Job, store: Store, options: Options) -> None:
+    if not store.output.name.lower().endswith(".npy"):
+        if options.fill is not None:
+            raise RequestError("--fill applies only to a .npy output; other formats hold nulls.")
+        return
+    settings = job.settings
+    if (
+        job.task != "embed"
+        or not isinstance(settings, EmbedSettings)
+        or job.chunked
+        or settings.pooling == "none"
+    ):
+        raise RequestError(
+            "A .npy output holds one vector for each row; use a folder, .parquet or .jsonl "
+            "for this job."
+        )
+    if options.keep:
+        raise RequestError("A .npy output holds only vectors; leave out --keep.")
+    whole_numbers = {"int8": range(-128, 128), "binary": range(256)}.get(settings.dtype)
+    if options.fill is not None and whole_numbers and options.fill not in whole_numbers:
+        raise RequestError(f"--fill {options.fill} does not fit --dtype {settings.dtype}.")

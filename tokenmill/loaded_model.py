@@ -1,0 +1,259 @@
+"""A model loaded in this process. It gives the same bits as a batch job with its settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.checkpoint.model_file import open_model
+from tokenmill.errors import RequestError
+from tokenmill.io.location import Location
+from tokenmill.io.output.store import Store
+from tokenmill.io.source.memory import read_memory
+from tokenmill.io.source.readers import tidied
+from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.values import as_chat, column_values, row_values
+from tokenmill.job.job import make_job, requested_precision
+from tokenmill.job.precision import choose
+from tokenmill.job.stored import StoredJob, open_stored_job
+from tokenmill.options import DECLARATIONS, Options, check_options
+from tokenmill.system import machine
+from tokenmill.tasks.base import Rows, Task, numbers
+from tokenmill.tasks.embed.task import EmbedTask
+from tokenmill.tasks.registry import make_task
+from tokenmill.tasks.resolve import Resolver
+from tokenmill.tasks.settings import JOINED_PROTOCOLS
+
+_ROWS_AT_ONCE = 4096
+# Giving one of a pair sets the other aside.
+_ALTERNATIVES = (("prompt", "prompt_name"), ("column", "template"))
+_VOCABULARY_OPTIONS = ("add_bos", "add_eos", "parse_special")
+
+
+class Model:
+    """Options given here hold for every call, and a call's own options override them."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._arguments = os.fspath(model), options
+        self._options = _checked(None, options)
+        self._job: StoredJob | None = None
+        self._tasks: dict[object, Task] = {}
+        self._backends: dict[object, Any] = {}
+        manifest = None
+        if not (os.path.isfile(model) and str(model).endswith(".gguf")):
+            manifest = Store(Location.parse(model)).read_manifest()
+        if manifest:
+            self._file, self._job = open_stored_job(manifest, self._options.get("tokenizer"))
+        else:
+            self._file = open_model(model)
+        self._refuse_idle_options()
+        machine.check_fit(self._file.size, 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reload, self._arguments
+
+    def __repr__(self) -> str:
+        return f"Model({self._file.label!r})"
+
+    def _refuse_idle_options(self) -> None:
+        """Refuse an option that no call on this model could act on."""
+        transformer = self._file.transformer
+        Resolver(self._file, Options(device=self._options.get("device")))
+        tasks = {"embed"}
+        if transformer.output is not None:
+            tasks |= {"perplexity", "rerank"}
+        if transformer.classifier:
+            tasks.add("rerank")
+        for name in self._options:
+            if tasks.isdisjoint(DECLARATIONS[name].tasks):
+                task = DECLARATIONS[name].tasks[0]
+                raise RequestError(f"{name} is for {task}, which {self._file.label} cannot do.")
+
+    def _merged(self, task: str, given: dict[str, Any], input_type: str) -> dict[str, Any]:
+        """The stored job's options, under the model's, under the call's."""
+        own = {name: v for name, v in self._options.items() if task in DECLARATIONS[name].tasks}
+        chosen = _overridden(own, given)
+        if self._job is None or self._job.task != task:
+            return chosen
+        stored = dict(self._job.options)
+        if input_type == "ids" or callable(chosen.get("tokenizer")):
+            stored = {name: v for name, v in stored.items() if name not in _VOCABULARY_OPTIONS}
+        return _overridden(stored, chosen)
+
+    def _task(self, name: str, given: dict[str, Any], input_type: str) -> Task:
+        key = (name, input_type, *sorted(given.items()))
+        if key in self._tasks:
+            return self._tasks[key]
+        options = check_options(name, self._merged(name, given, input_type))
+        if options.long == "chunk":
+            raise RequestError("long='chunk' gives several vectors a row; use tokenmill.embed().")
+        if options.protocol in JOINED_PROTOCOLS:
+            raise RequestError(
+                f"The {options.protocol} protocol joins the rows; use tokenmill.perplexity(), or "
+                "pass protocol='document'."
+            )
+        reading = Reading("text", input_type=input_type, second_column=options.prompt_column)
+        job, _ = make_job(name, [self._file], options, reading)
+        most_threads = int(os.environ.get("OMP_NUM_THREADS") or machine.cpus())
+        threads = options.threads or min(machine.cpus(), most_threads)
+        if self._job and self._job.task == name and not options.precision:
+            arithmetic = self._job.arithmetic
+        else:
+            arithmetic = choose(self._file, job, requested_precision(name, options), threads)
+        task = make_task(job.with_arithmetic([arithmetic]), [self._file], threads)
+        shared = (replace(arithmetic, accuracy=None), threads)
+        if shared in self._backends:
+            task.backend = self._backends[shared]
+        self._backends[shared] = task.backend
+        self._tasks[key] = task
+        return task
+
+    def _prepare(self, name: str, data: Any, options: dict[str, Any]) -> tuple[Task, Rows]:
+        given = _checked(name, options)
+        chosen = self._merged(name, given, "text")
+        reading = Reading(
+            column=chosen.get("column"),
+            template=chosen.get("template"),
+            input_type=chosen.get("input_type"),
+            second_column=chosen.get("prompt_column"),
+            keep=(),
+        )
+        if isinstance(data, list | tuple) and all(isinstance(row, str) for row in data):
+            if data and (reading.second_column or given.keys() & {"column", "template"}):
+                raise RequestError(
+                    "A list of texts has no columns; pass a table, or leave out column, template "
+                    "and prompt_column."
+                )
+            values = list(map(as_chat, data) if reading.input_type == "chat" else data)
+            return self._task(name, given, reading.input_type or "text"), Rows(values)
+        table, reading = read_memory(data, reading)
+        table = tidied(table, reading)
+        prompts = column_values(table, reading.second_column) if reading.second_column else None
+        task = self._task(name, given, reading.input_type or "text")
+        return task, Rows(row_values(table, reading), prompts)
+
+    def embed(self, texts: Any, **options: Any) -> Any:
+        """An array [row, dimension], or one vector for one string.
+
+        With `pooling="none"`, a list of arrays [token, dimension].
+        """
+        if isinstance(texts, str):
+            return self.embed([texts], **options)[0]
+        if options.get("query_prompt") is not None:
+            raise RequestError("query_prompt is for embed_query; give embed a prompt instead.")
+        from tokenmill.tasks.embed.embedder import encode_vectors
+
+        task, rows = self._prepare("embed", texts, options)
+        assert isinstance(task, EmbedTask)
+        vectors = []
+        lengths = []
+        for start in range(0, max(1, len(rows.values)), _ROWS_AT_ONCE):
+            found = task.embedder.embed(rows.values[start : start + _ROWS_AT_ONCE])
+            _refuse_failures({start + row: error for row, error in found.errors.items()})
+            vectors.append(encode_vectors(found.vectors, task.settings.dtype)[0])
+            lengths.append(found.n_tokens)
+        if task.settings.pooling == "none":
+            return np.split(np.concatenate(vectors), np.concatenate(lengths).cumsum())[:-1]
+        return np.concatenate(vectors)
+
+    def embed_query(self, texts: Any, **options: Any) -> Any:
+        """As `embed`, with the prompt for queries in place of the one for documents."""
+        given = _checked("embed", options)
+        if len(given.keys() & {"query_prompt", "prompt", "prompt_name"}) > 1:
+            raise RequestError("Give only one of query_prompt, prompt and prompt_name.")
+        if given.keys().isdisjoint(("prompt", "prompt_name")):
+            given["prompt"] = self._query_prompt(self._merged("embed", given, "text"))
+            given.pop("query_prompt", None)
+        return self.embed(texts, **given)
+
+    def _query_prompt(self, options: dict[str, Any]) -> str:
+        if options.get("query_prompt") is not None:
+            return options["query_prompt"]
+        prompts = self._file.prompts
+        if prompts.get("query"):
+            return prompts["query"]
+        for_documents = options.get("prompt")
+        if for_documents and for_documents not in prompts.values():
+            raise RequestError(
+                f"Documents get the prompt {for_documents!r}, and the model stores none for "
+                "queries; pass query_prompt=, which may be empty."
+            )
+        default_name = self._file.file.get("tokenmill.default_prompt_name", str)
+        return prompts.get("query", prompts.get(default_name, ""))
+
+    def _column(self, task: Task, rows: Rows, name: str) -> np.ndarray:
+        table = task.compute(rows)
+        _refuse_failures(
+            {row: error for row, error in enumerate(table["_error"].to_pylist()) if error}
+        )
+        return numbers(table[name])
+
+    def perplexity(self, texts: Any, **options: Any) -> Any:
+        """Each row's perplexity, with NaN where there is nothing to score; one for one string."""
+        if isinstance(texts, str):
+            return float(self.perplexity([texts], **options)[0])
+        task, rows = self._prepare("perplexity", texts, options)
+        return self._column(task, rows, "perplexity")
+
+    def rerank(self, query: str | Sequence[str], documents: Any, **options: Any) -> np.ndarray:
+        """The raw score of each document, for one query or for a query each."""
+        if isinstance(documents, str):
+            documents = [documents]
+        task, rows = self._prepare("rerank", documents, options)
+        count = len(rows.values)
+        queries = [query] * count if isinstance(query, str) else list(query)
+        if len(queries) != count:
+            raise RequestError(f"There are {len(queries)} queries for {count} documents.")
+        return self._column(task, Rows(rows.values, queries), "score").astype(np.float32)
+
+    def tokenize(self, text: Any, special: bool = True) -> list[int]:
+        """The ids of a text or a chat, before any prompt or truncation."""
+        from tokenmill.reports.describe import tokenize
+
+        options = (self._job.options if self._job else {}) | self._options
+        if isinstance(text, str) and options.get("input_type") == "chat":
+            text = as_chat(text)
+        return list(tokenize(self._file, text, Options(**options), special)["ids"])
+
+    def __call__(self, batch: Any) -> Any:
+        """For Ray Data's `map_batches`: the batch, with a column `embedding`."""
+        vectors = self.embed(batch)
+        if isinstance(batch, pa.Table):
+            return batch.append_column(
+                "embedding", pa.array([v.tolist() if v.ndim > 1 else v for v in vectors])
+            )
+        return (
+            {**batch, "embedding": vectors}
+            if isinstance(batch, Mapping)
+            else batch.assign(embedding=list(vectors))
+        )
+
+
+def _reload(model: str, options: dict[str, Any]) -> Model:
+    return Model(model, **options)
+
+
+def _checked(task: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    if not options:
+        return {}
+    given = check_options(task, options).given()
+    for name in given:
+        if not DECLARATIONS[name].loaded:
+            raise RequestError(f"{name} is for batch jobs, not for a loaded model; leave it out.")
+    return given
+
+
+def _overridden(options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    result = dict(options)
+    for pair in _ALTERNATIVES:
+        if not overrides.keys().isdisjoint(pair):
+            result = {name: value for name, value in result.items() if name not in pair}
+    return result | overrides
+
+
+def _refuse_failures(errors: dict[int, str]) -> None:
+    if errors:
+        raise RequestError(f"Row {min(errors)} cannot be computed: {errors[min(errors)]}.")

@@ -1,0 +1,150 @@
+"""Workers as Ray actors. Import this only inside a `ray_session`."""
+
+import gc
+import os
+import socket
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from tokenmill.core.checkpoint.model_file import ModelFile
+from tokenmill.errors import RequestError, TokenmillError
+from tokenmill.io.location import Location
+from tokenmill.io.output.store import Store
+from tokenmill.job.job import Job, ModelRef
+from tokenmill.scheduler.retries import BugError, Call, perform
+from tokenmill.system import cache, machine
+from tokenmill.system.code_hash import build_name
+from tokenmill.workers.worker import Worker
+
+_CHUNK_BYTES = 32 << 20
+Chunks = dict[str, list[Any]]  # by a model file's path on the driver: references to its bytes
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    store: Store
+    threads: int
+    visible: tuple[Location, ...]  # a worker must be able to see these
+    version: str = field(default_factory=build_name)
+
+
+class _MissingModelError(Exception):
+    pass
+
+
+class Host:
+    """What Ray runs: it brings a worker up on this node, then passes calls to it."""
+
+    def start(self, setup: Setup, chunks: Chunks) -> Any:
+        """None when ready, or the path of a model file that must be sent, or an error."""
+        os.environ["RAYON_NUM_THREADS"] = str(setup.threads)
+        os.environ["TOKENIZERS_PARALLELISM"] = str(setup.threads > 1).lower()
+        pa.set_cpu_count(setup.threads)
+        node = f"The node {socket.gethostname()}"
+        try:
+            if setup.version != build_name():
+                raise RequestError(
+                    f"{node} has tokenmill {build_name()}, and the driver has {setup.version}; "
+                    "install the same one on both."
+                )
+            for location in setup.visible:
+                if not location.exists():
+                    raise RequestError(
+                        f"{node} cannot see {location}; put the input and -o on shared storage."
+                    )
+            machine.check_fit(sum(model.size for model in setup.job.models), 1)
+            models = [_on_this_node(model, chunks) for model in setup.job.models]
+            self.worker = Worker(setup.job, setup.store, models, setup.threads)
+            self.worker.warm_up()
+            gc.freeze()  # or each full collection walks all of numba and Ray
+        except _MissingModelError as missing:
+            return str(missing)
+        except TokenmillError as error:
+            return error
+        except (OSError, MemoryError, ray.exceptions.RayError):
+            raise  # another worker may start where this one could not
+        except Exception as error:
+            return BugError.of(error)
+        return None
+
+    def call(self, call: Call) -> Any:
+        try:
+            return perform(self.worker, call)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # Rust's panics are no Exceptions
+            return BugError.of(error)
+
+
+def _on_this_node(model: ModelRef, chunks: Chunks) -> ModelFile:
+    """The driver's file if this node sees the same one, or else a copy in the node's cache."""
+    try:
+        if (shared := model.open()).sha256 == model.sha256:
+            return shared
+    except RequestError:
+        pass
+
+    def copy(index: int, source: str) -> Path:
+        def receive(path: Path) -> None:
+            if source not in chunks:
+                raise _MissingModelError(source)
+            with path.open("wb") as file:
+                file.writelines(map(ray.get, chunks[source]))
+
+        return cache.fetch("copy", (model.sha256, index), model.label, receive)
+
+    received = ModelFile(
+        [copy(index, source) for index, source in enumerate(model.paths)], model.label
+    )
+    if received.sha256 != model.sha256:
+        raise RequestError(f"The model {model.label} changed while the job ran.")
+    return received
+
+
+class RayCluster:
+    def __init__(self, setup: Setup, workers: int | None) -> None:
+        """Without a count of `workers`, there are as many as the cluster's nodes can hold."""
+        self._setup, self._threads, self._workers = ray.put(setup), setup.threads, workers
+        self._model_paths = {path for model in setup.job.models for path in model.paths}
+        self._chunks: Chunks = {}
+
+    @cached_property
+    def _actor(self) -> Any:
+        return ray.remote(num_cpus=self._threads, max_restarts=0, enable_task_events=False)(Host)
+
+    def capacity(self) -> int:
+        if self._workers:
+            return self._workers
+        cpus = (node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        return max(
+            1, sum(int(count // self._threads) for count in cpus)
+        )  # one makes an autoscaler act
+
+    def spawn(self) -> tuple[Any, Future[Any]]:
+        actor = self._actor.remote()
+        return actor, actor.start.remote(self._setup, self._chunks).future()
+
+    def continue_start(self, worker: Any, reply: Any) -> Future[Any] | None:
+        if reply is None:
+            return None
+        if reply not in self._model_paths:
+            raise RequestError(f"A worker asked for {reply}, which is not one of the job's models.")
+        if reply not in self._chunks:
+            with open(reply, "rb") as file:
+                self._chunks[reply] = [
+                    ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")
+                ]
+        return worker.start.remote(self._setup, self._chunks).future()
+
+    def submit(self, worker: Any, call: Call) -> Future[Any]:
+        return worker.call.remote(call).future()
+
+    def kill(self, worker: Any) -> None:
+        ray.kill(worker)

@@ -1,0 +1,1 @@
+"""The cache, and the machine's CPUs and memory."""

@@ -1,0 +1,1 @@
+"""Each task, with all that is particular to it."""
