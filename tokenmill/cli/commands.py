@@ -232,7 +232,7 @@ def convert(
     source: str, output: str, tensor_type: str | None, vocab: bool, overwrite: bool, as_json: bool
 ) -> None:
     """Convert a transformers or sentence-transformers model to a GGUF."""
-    from tokenmill.core.checkpoint.convert import convert_to_file
+    from tokenmill.core.checkpoint.convert.converter import convert_to_file
 
     path = convert_to_file(source, Path(output), tensor_type, vocab, overwrite)
     written = {"output": str(path), "bytes": path.stat().st_size}

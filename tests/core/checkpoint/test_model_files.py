@@ -12,11 +12,11 @@ from support import FIXTURES, INPUTS, TINY, edited, expected, texts, vectors
 
 import tokenmill
 from tokenmill import JobError, RequestError
-from tokenmill.core.checkpoint import qwen3_reranker
-from tokenmill.core.checkpoint.convert import convert_to_file
+from tokenmill.core.checkpoint.convert.converter import convert_to_file
 from tokenmill.core.checkpoint.convert.first_version import first_sha256
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.checkpoint.source import find_source, model_files, sha256_of, stamp
+from tokenmill.core.models import qwen3_reranker
 from tokenmill.options import Options
 from tokenmill.reports import describe
 from tokenmill.system import cache
@@ -65,7 +65,7 @@ def test_an_output_outlives_the_converter_but_not_its_model(tmp_path, monkeypatc
     table = tokenmill.embed(["fig"], folder, tmp_path / "out", precision="exact").table
     before = open_model(folder).sha256
     monkeypatch.setattr("tokenmill.core.checkpoint.model_file._CONVERTER_VERSION", "later")
-    monkeypatch.setattr("tokenmill.core.checkpoint.convert._POOLING_TYPES", {})
+    monkeypatch.setattr("tokenmill.core.checkpoint.convert.converter._POOLING_TYPES", {})
     change_file(folder / "generation_config.json", {"top_k": 5})
     assert open_model(folder).sha256 != before
     np.testing.assert_array_equal(tokenmill.load(tmp_path / "out").embed(["fig"]), vectors(table))

@@ -14,8 +14,13 @@ from support import FIXTURES, INPUTS, TINY, cli, expected
 
 import tokenmill
 from tokenmill import RequestError
-from tokenmill.core.checkpoint import convert
-from tokenmill.core.checkpoint.convert import config, pipeline, tokenizer, tokenizer_classes
+from tokenmill.core.checkpoint.convert import (
+    config,
+    converter,
+    pipeline,
+    tokenizer,
+    tokenizer_classes,
+)
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.options import Options
 from tokenmill.reports import describe
@@ -121,7 +126,7 @@ def test_every_option_of_a_tokenizer_class_is_accounted_for(name):
 
 
 def test_every_option_of_all_tokenizers_is_accounted_for():
-    known = quoted_in(tokenizer, tokenizer_classes, convert)
+    known = quoted_in(tokenizer, tokenizer_classes, converter)
     assert set(LISTED["every_tokenizer"]) - known - IDLE_IN_TOKENIZER == set()
 
 

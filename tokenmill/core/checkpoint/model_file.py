@@ -109,7 +109,7 @@ def open_model(name: str | os.PathLike[str]) -> ModelFile:
         return ModelFile(split_paths(source.path), source.label)
 
     def convert(path: Path) -> None:
-        from tokenmill.core.checkpoint.convert import convert_folder
+        from tokenmill.core.checkpoint.convert.converter import convert_folder
 
         convert_folder(source, path)
 

@@ -41,7 +41,7 @@ def frame_pairs(
             results[index] = error
 
     if settings.template:  # the end of the template is never cut
-        before, after = template_parts(tokenizer, settings)
+        before, after = template_parts(tokenizer, settings.template, settings.prompt)
         opening, _, between = before.rpartition("{query}")  # an instruction may spell that too
         ending = splitter.split([after])[0]
         filled = [opening + query + between + document for query, document in texts.values()]

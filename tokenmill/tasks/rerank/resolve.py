@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenmill.core.checkpoint import qwen3_reranker
 from tokenmill.core.gguf_file import Strings
+from tokenmill.core.models import qwen3_reranker
 from tokenmill.core.text.pairs import template_parts
 from tokenmill.core.text.special import Special
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
@@ -61,7 +61,9 @@ class RankResolver:
             prompt = tokenizer.marked("", settings.prompt or "")
         except RowError as error:
             raise RequestError(f"The prompt cannot be used: {error}.") from None
-        fixed = template_parts(tokenizer, settings) if template else (prompt,)
+        fixed = (
+            template_parts(tokenizer, settings.template, settings.prompt) if template else (prompt,)
+        )
         taken = sum(len(ids) for ids in tokenizer.splitter.split(fixed))
         if settings.max_tokens < taken + 6:
             raise RequestError(

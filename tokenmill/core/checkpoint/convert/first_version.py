@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.checkpoint.convert import describe, write_gguf
 from tokenmill.core.checkpoint.convert.config import read_config
+from tokenmill.core.checkpoint.convert.converter import describe, write_gguf
 from tokenmill.core.checkpoint.convert.pipeline import Pipeline
 from tokenmill.core.checkpoint.convert.settings import Settings
 from tokenmill.core.checkpoint.convert.tokenizer import FolderTokenizer, read_saved
