@@ -10,6 +10,11 @@ from support import INPUTS, TINY, cli, cli_json, contents, cosines, edited, expe
 
 import tokenmill
 from tokenmill import RequestError
+from tokenmill.core.arithmetic import Arithmetic, Bits
+from tokenmill.core.backends.cpu.backend import CpuBackend
+from tokenmill.core.backends.reference import ReferenceBackend
+from tokenmill.core.checkpoint.model_file import open_model
+from tokenmill.core.inference.pooling import pooled_positions, token_vectors
 
 FOLDERS = sorted(p.name for p in TINY.iterdir() if p.is_dir() and not p.name.endswith("reranker"))
 SOURCES = FOLDERS + [
@@ -18,33 +23,44 @@ SOURCES = FOLDERS + [
 DECODERS = [s for s in SOURCES if "long_logprobs" in expected(s.removesuffix(".gguf"))]
 
 
-def hidden_states(source, rows, precision):
+def hidden_states(source, rows, precision, backend=CpuBackend):
     """Before any dense layer, which `embed` would apply."""
-    from tokenmill.core.arithmetic import Arithmetic
-    from tokenmill.core.backends.cpu.backend import CpuBackend
-    from tokenmill.core.checkpoint.model_file import open_model
-    from tokenmill.core.inference.pooling import pool, pooled_positions
-
     model = open_model(source)
-    engine = CpuBackend([model], [Arithmetic(precision)], 1)
-    return pool(
-        engine, model.transformer, [pooled_positions(ids, "none") for ids in rows], "none", []
-    )
+    sequences = [pooled_positions(ids, "none") for ids in rows]
+    opened = backend([model], [Arithmetic(precision)], 1)
+    return np.vstack(token_vectors(opened, model.transformer, sequences, [], Bits.CHOSEN))
+
+
+@pytest.mark.parametrize("backend", [ReferenceBackend, CpuBackend])
+@pytest.mark.parametrize("source", SOURCES)
+def test_hidden_states_match_the_original(source, backend):
+    right = expected(source.removesuffix(".gguf"))
+    found = hidden_states(TINY / source, [right["short_ids"], right["long_ids"]], "exact", backend)
+    states = np.vstack([right["short_hidden"], right["long_hidden"]])
+    np.testing.assert_allclose(found, states, atol=1e-4, rtol=0)
+
+
+def with_every_expert_used(tmp_path, source):
+    """Rounding can send a token to another expert, which would hide all smaller errors."""
+    model = open_model(TINY / source)
+    architecture = model.transformer.architecture
+    experts = model.file.metadata.get(f"{architecture}.expert_count")
+    if not experts:
+        return TINY / source
+    settings = {f"{architecture}.expert_used_count": experts}
+    return edited(tmp_path / "m.gguf", source, settings)
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_hidden_states_match_the_original(source):
-    right = expected(source.removesuffix(".gguf"))
-    rows, states = (
-        [right["short_ids"], right["long_ids"]],
-        np.vstack([right["short_hidden"], right["long_hidden"]]),
-    )
-    np.testing.assert_allclose(
-        hidden_states(TINY / source, rows, "exact"), states, atol=1e-4, rtol=0
-    )
-    # The median, since rounding can send a token to another expert.
-    assert np.median(cosines(hidden_states(TINY / source, rows, "high"), states)) > 0.99999
-    assert np.median(cosines(hidden_states(TINY / source, rows, "fast"), states)) > 0.995
+def test_the_worst_token_keeps_its_precision(tmp_path, source):
+    ids = expected(source.removesuffix(".gguf"))
+    rows = [ids["short_ids"], ids["long_ids"]]
+    model = with_every_expert_used(tmp_path, source)
+    right = hidden_states(model, rows, "exact", ReferenceBackend)
+    assert cosines(hidden_states(model, rows, "high"), right).min() > 0.99999
+    at_fast = cosines(hidden_states(model, rows, "fast"), right)
+    assert at_fast.min() > 0.99
+    assert np.median(at_fast) > 0.995
 
 
 @pytest.mark.parametrize("source", DECODERS)
@@ -202,7 +218,7 @@ def test_split_files_give_the_same_bits(tmp_path):
 @pytest.mark.parametrize("precision", ["exact", "high", "fast"])
 @pytest.mark.parametrize("name", ["llama", "gpt-oss"])
 def test_weights_left_in_the_file_give_the_same_bits(monkeypatch, name, precision):
-    monkeypatch.setattr("tokenmill.core.backends.cpu.loading._MOST_COMPENSATED", 0)
+    monkeypatch.setattr("tokenmill.core.backends.cpu.loading._MOST_FOR_GPTQ", 0)
     packed = tokenmill.load(TINY / name, precision=precision).perplexity(INPUTS["texts"])
     monkeypatch.setenv("TOKENMILL_PACKED_GIB", "0")
     np.testing.assert_array_equal(

@@ -9,9 +9,10 @@ from support import BERT, GPT2, SAMPLE, cosines, edited
 
 import tokenmill
 from tokenmill.core.arithmetic import Arithmetic
-from tokenmill.core.backends.cpu import backend as engine
+from tokenmill.core.backends.cpu.backend import CpuBackend
 from tokenmill.core.backends.cpu.kernels import target
 from tokenmill.core.backends.cpu.kernels.repetition import measure_repetition
+from tokenmill.core.backends.cpu.loading import ModelWeights
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.inference.pooling import pool, pooled_positions
 from tokenmill.core.precision import row_limits
@@ -35,9 +36,7 @@ def same_rows(found, expected):
 def pooled(arithmetic, rows):
     model = open_model(BERT)
     sequences = [pooled_positions(np.array(ids), "mean") for ids in rows]
-    return pool(
-        engine.CpuBackend([model], [arithmetic], 1), model.transformer, sequences, "mean", []
-    )
+    return pool(CpuBackend([model], [arithmetic], 1), model.transformer, sequences, "mean", [])
 
 
 def recorded_arithmetic(output):
@@ -79,12 +78,12 @@ def test_windows_get_more_bits_if_they_repeat_are_tiny_or_open_with_a_run():
 
 
 def test_sixteen_bit_weights_are_loaded_only_when_a_row_needs_them(monkeypatch):
-    def load_weights(model, arithmetic, original=engine.load_weights):
+    def load(weights, arithmetic, original=ModelWeights.load):
         loaded.append(arithmetic.precision)
-        return original(model, arithmetic)
+        return original(weights, arithmetic)
 
     loaded = []
-    monkeypatch.setattr(engine, "load_weights", load_weights)
+    monkeypatch.setattr(ModelWeights, "load", load)
     pooled(Arithmetic("fast"), ORDINARY)
     assert loaded == ["fast"]
     pooled(Arithmetic("fast"), MIXTURE)

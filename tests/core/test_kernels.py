@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from support import contents, write_gguf
 
 import tokenmill
-from tokenmill.core.backends.cpu.gptq import Compensation
+from tokenmill.core.backends.cpu.gptq import Gptq
 from tokenmill.core.backends.cpu.kernels import gptq as compensation
 from tokenmill.core.backends.cpu.kernels import linear, quantize, target
 from tokenmill.core.backends.cpu.kernels.memory import NARROW_STEPS
@@ -50,9 +50,7 @@ def layer(tmp_path, weight, bias, format, gated=False, samples=None):
     packed = PackedMatrix(matrix, format, plain if format().itemsize == 1 else None)
     ops = CpuOps({matrix: packed}, np.int16)
     if samples is not None:
-        pieces = packed.packed_bytes(
-            Compensation(samples, packed.input_channels, Scratch()).round_rows
-        )
+        pieces = packed.packed_bytes(Gptq(samples, packed.input_channels, Scratch()).quantize_rows)
         packed.reside_in(np.frombuffer(bytearray().join(pieces), np.uint8))
 
     def apply(x, activation="identity"):
@@ -196,7 +194,7 @@ def slow_attention(qkv, heads):
 def attend(rows, heads, format, source_format=None):
     ops = CpuOps({"qkv": SimpleNamespace(format=source_format)}, format)
     batch = Batch([Tokens(np.zeros(len(row), int), 0, len(row)) for row in rows])
-    found = ops.attend(np.vstack(rows), "qkv", heads, batch, last=False)
+    found = ops.attend(np.vstack(rows), "qkv", heads, batch, wanted_only=False)
     return found[:, : heads.count * heads.size].copy()
 
 

@@ -10,10 +10,10 @@ from support import BERT, GPT2, INPUTS, TINY, cosines, edited, expected, read, t
 import tokenmill
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.backends.cpu.kernels import target
-from tokenmill.core.backends.cpu.loading import load_weights
+from tokenmill.core.backends.cpu.loading import ModelWeights
 from tokenmill.core.backends.cpu.ops import CpuOps
+from tokenmill.core.backends.reference import ReferenceOps
 from tokenmill.core.checkpoint.model_file import open_model
-from tokenmill.core.models.batch import Batch, Tokens
 from tokenmill.core.precision.checks import EmbeddingCheck, PerplexityCheck
 from tokenmill.reports.terminal import summary_lines
 from tokenmill.system import cache
@@ -112,12 +112,12 @@ def test_fast_perplexity_reports_its_expected_error():
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta", "nomic-bert"])
 def test_the_first_product_is_looked_up_as_accurately_as_16_bits_compute_it(name):
     model, ids = open_model(TINY / name), expected(name)["long_ids"]
-    entrance, batch = model.transformer.entrance, Batch([Tokens(ids, 0, len(ids))])
-    rows = [batch.ids, *(batch.positions % table.shape[0] for table in entrance.tables[1:])]
-    looked_up, right = (
-        CpuOps(load_weights(model, Arithmetic(precision)), np.int16).enter(entrance, rows)[1]
-        for precision in ("fast", "exact")
-    )
+    embedding = model.transformer.input_embedding
+    positions = np.arange(len(ids))
+    rows = [ids, *(positions % table.shape[0] for table in embedding.tables[1:])]
+    ops = CpuOps(ModelWeights(model).load(Arithmetic("fast")), np.int16)
+    _, looked_up = ops.project_input(embedding, rows)
+    right = ReferenceOps().project_input(embedding, rows)[1].values
     assert np.abs(looked_up - right).max() < 1e-3 * np.abs(right).max()
 
 

@@ -32,7 +32,7 @@ LONG = " ".join(SAMPLE[:10]) + " 明天下午可能会下雨，出门记得带�
 @pytest.mark.parametrize("precision", ["exact", "high", "fast"])
 @pytest.mark.parametrize("name", ["bert", "gpt-oss", "phi3"])
 def test_bits_do_not_depend_on_the_batch_or_the_threads(monkeypatch, name, precision):
-    monkeypatch.setattr("tokenmill.core.backends.cpu.ops.WORTH_SHARING", 1)
+    monkeypatch.setattr("tokenmill.core.backends.cpu.team.WORTH_SPLITTING", 1)
     options = {"precision": precision, "pooling": "mean"}
     one, three = (tokenmill.load(TINY / name, threads=n, **options) for n in (1, 3))
     alone = one.embed("owl")

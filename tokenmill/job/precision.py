@@ -7,9 +7,13 @@ from tokenmill.tasks.settings import EmbedSettings
 
 
 def choose(model: ModelFile, job: Job, precision: str, threads: int) -> Arithmetic:
-    settings = job.settings if isinstance(job.settings, EmbedSettings) else None
     if precision in ("exact", "high") or job.task not in ("embed", "perplexity"):
         return Arithmetic(precision)
+    from tokenmill.core.precision.checks import Vectors
     from tokenmill.core.precision.ladder import choose_arithmetic
 
-    return choose_arithmetic(model, precision, settings, threads)
+    settings = job.settings
+    vectors = None
+    if isinstance(settings, EmbedSettings):
+        vectors = Vectors(settings.pooling, settings.dimensions, settings.max_tokens)
+    return choose_arithmetic(model, precision, vectors, "cpu", threads)

@@ -9,9 +9,9 @@ import numpy as np
 
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.backends.cpu.ops import CpuOps
 from tokenmill.core.inference.routing import compute_routed, route
 from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Dense, Transformer
 
 # Rounding errors average out over a row's tokens. A row with no more than this many has the
@@ -22,8 +22,10 @@ _ROWS_IN_CACHE = 64
 
 def pooled_positions(ids: np.ndarray, pooling: str, skipped: int = 0) -> Tokens:
     """`skipped` leading tokens, a prompt's, stay out of the pool."""
-    first = len(ids) - 1 if pooling == "last" else min(skipped, len(ids) - 1)
-    return Tokens(ids, first, first + 1 if pooling in ("cls", "last") else len(ids))
+    if pooling == "last":
+        return Tokens(ids, len(ids) - 1, len(ids))
+    first = min(skipped, len(ids) - 1)
+    return Tokens(ids, first, first + 1 if pooling == "cls" else len(ids))
 
 
 class Pooled(NamedTuple):
@@ -50,7 +52,7 @@ class Pooler:
         vectors, noises = zip(*self.backend.map(sequences, self._work, bits), strict=True)
         return Pooled(np.concatenate(vectors), np.concatenate(noises))
 
-    def _work(self, ops: CpuOps, batch: Batch, _: slice) -> Pooled:
+    def _work(self, ops: Ops[Activations], batch: Batch, _: slice) -> Pooled:
         x = self.model.forward(ops, batch)
         # Tokens' errors are partly shared, so their mean's square falls only as the root of this.
         tokens = batch.bounds[:, 1] - batch.bounds[:, 0]
@@ -83,16 +85,19 @@ def pool(
         return pooled
 
     routes = route(arithmetic, sequences)
-    short = [row for row in routes[Bits.CHOSEN] if len(sequences[row].ids) <= SHORT_ROW]
-    ordinary = [row for row in routes[Bits.CHOSEN] if len(sequences[row].ids) > SHORT_ROW]
     fragile = routes[Bits.SIXTEEN]
-    if short:
-        compute(short, Bits.EIGHT)
+    ordinary = routes[Bits.CHOSEN]
+    is_short = [len(sequence.ids) <= SHORT_ROW for sequence in sequences]
+    if arithmetic.narrowed:
+        short = [row for row in ordinary if is_short[row]]
+        ordinary = [row for row in ordinary if not is_short[row]]
+        if short:
+            compute(short, Bits.EIGHT)
     if ordinary:
         pooled = compute(ordinary, Bits.CHOSEN)
         if arithmetic.most_cancellation is not None:
             cancelled = pooled.cancellation(arithmetic.dimensions) > arithmetic.most_cancellation
-            fragile += compress(ordinary, cancelled.tolist())
+            fragile += [row for row in compress(ordinary, cancelled.tolist()) if not is_short[row]]
     if fragile:
         compute(fragile, Bits.SIXTEEN)
     return vectors
@@ -107,7 +112,7 @@ def token_vectors(
 ) -> list[np.ndarray]:
     """[token, width] for each sequence, with the weights that `bits` names."""
 
-    def work(ops: CpuOps, batch: Batch, _: slice) -> list[np.ndarray]:
+    def work(ops: Ops[Activations], batch: Batch, _: slice) -> list[np.ndarray]:
         vectors = _apply_head(ops, model.forward(ops, batch), model, head)
         return np.split(vectors, batch.bounds[1:, 0])
 
@@ -126,11 +131,11 @@ def _unpooled(
 
 
 def _apply_head(
-    ops: CpuOps, x: np.ndarray, model: Transformer, head: Sequence[Dense]
+    ops: Ops[Activations], x: Activations, model: Transformer, head: Sequence[Dense]
 ) -> np.ndarray:
     for layer in head:
         x = layer(ops, x)
-    return x[:, : _width(model, head)].copy()
+    return ops.to_host(x, _width(model, head))
 
 
 def _width(model: Transformer, head: Sequence[Dense]) -> int:

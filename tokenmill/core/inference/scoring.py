@@ -6,10 +6,9 @@ import numpy as np
 
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.backends.cpu.logits import compare_logits, surprise
-from tokenmill.core.backends.cpu.ops import CpuOps
 from tokenmill.core.inference.routing import compute_routed, route_windows
 from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
 
 
@@ -24,7 +23,7 @@ def measure_windows(
     targets = [ids[len(ids) - scored :] for ids, scored in windows]
 
     def compute(indices: list[int], bits: Bits) -> list[np.ndarray]:
-        def work(ops: CpuOps, batch: Batch, part: slice) -> list[np.ndarray]:
+        def work(ops: Ops[Activations], batch: Batch, part: slice) -> list[np.ndarray]:
             batch_targets = np.concatenate([targets[index] for index in indices[part]])
             measures = _measure(ops, backend.transformers, batch, batch_targets)
             return np.split(measures, batch.bounds[1:, 0])
@@ -36,9 +35,11 @@ def measure_windows(
 
 
 def _measure(
-    ops: CpuOps, models: Sequence[Transformer], batch: Batch, targets: np.ndarray
+    ops: Ops[Activations], models: Sequence[Transformer], batch: Batch, targets: np.ndarray
 ) -> np.ndarray:
+    heads = [model.language_head for model in models]
     if len(models) == 1:
-        return surprise(ops, models[0], models[0].forward(ops, batch), targets)[:, None, None]
-    hidden = [model.forward(ops, batch).copy() for model in models]
-    return compare_logits(ops, models, hidden, targets)
+        nll = ops.nll(models[0].forward(ops, batch), heads[0], targets)
+        return nll.reshape(-1, 1, 1)
+    hidden = [ops.copy(model.forward(ops, batch)) for model in models]
+    return ops.compare_logits(hidden, heads, targets)

@@ -1,18 +1,17 @@
 """BERT (Devlin et al., 2019), and with it RoBERTa, XLM-R, DistilBERT and MPNet."""
 
-import numpy as np
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, Experts, FeedForward, Layer
-from tokenmill.core.models.parts import Entrance, Ops
+from tokenmill.core.models.ops import Activations, Ops
+from tokenmill.core.models.parts import InputEmbedding
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
 
 class Bert(Transformer):
     learned_positions = True
-    entrance: Entrance
+    input_embedding: InputEmbedding
 
     def build(self, w: Weights) -> None:
         self.positions = (
@@ -34,16 +33,16 @@ class Bert(Transformer):
         ]
         tables = tuple(table for table in (self.tokens, self.segments, self.positions) if table)
         first = self.layers[0].attention.qkv
-        self.entrance = Entrance(tables, w.layer_norm("token_embd_norm"), first)
+        self.input_embedding = InputEmbedding(tables, w.layer_norm("token_embd_norm"), first)
 
     def feed_forward(self, w: Weights, layer: int) -> FeedForward | Experts:
         return FeedForward(w, f"blk.{layer}", "gelu")
 
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
         rows = [batch.ids]
         if self.segments:
             rows.append(batch.segments % self.segments.shape[0])
         if self.positions:
             rows.append(batch.positions)
-        x, qkv = ops.enter(self.entrance, rows)
+        x, qkv = ops.project_input(self.input_embedding, rows)
         return blocks.post_norm_stack(ops, x, qkv, batch, self.layers)

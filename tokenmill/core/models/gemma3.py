@@ -2,12 +2,10 @@
 
 import math
 
-import numpy as np
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer
-from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
@@ -42,8 +40,8 @@ class Gemma3(Transformer):
         ]
         self.output_norm = w.rms_norm("output_norm")
 
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
-        x = ops.lookup(self.tokens, batch.ids, scale=math.sqrt(self.width))
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
+        x = ops.lookup([self.tokens], [batch.ids], scale=math.sqrt(self.width))
         return ops.norm(blocks.pre_norm_stack(ops, x, batch, self.layers), self.output_norm)
 
 

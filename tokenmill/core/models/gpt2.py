@@ -1,11 +1,9 @@
 """GPT-2 (Radford et al., 2019)."""
 
-import numpy as np
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer
-from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
@@ -26,6 +24,6 @@ class Gpt2(Transformer):
         ]
         self.output_norm = w.layer_norm("output_norm")
 
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
-        x = ops.lookup(self.positions, batch.positions, add_to=ops.lookup(self.tokens, batch.ids))
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
+        x = ops.lookup([self.tokens, self.positions], [batch.ids, batch.positions])
         return ops.norm(blocks.pre_norm_stack(ops, x, batch, self.layers), self.output_norm)

@@ -1,11 +1,9 @@
 """Llama (Touvron et al., 2023), Mistral and Mixtral, and the models that vary it a little."""
 
-import numpy as np
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, Experts, FeedForward, Layer
-from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
@@ -30,8 +28,8 @@ class Llama(Transformer):
         ]
         self.output_norm = w.rms_norm("output_norm")
 
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
-        x = ops.lookup(self.tokens, batch.ids)
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
+        x = ops.lookup([self.tokens], [batch.ids])
         return ops.norm(blocks.pre_norm_stack(ops, x, batch, self.layers), self.output_norm)
 
 

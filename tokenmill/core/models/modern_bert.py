@@ -1,11 +1,9 @@
 """ModernBERT (Warner et al., 2024): pre-norm, GeGLU, and two local layers to each global one."""
 
-import numpy as np
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer
-from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
@@ -29,7 +27,7 @@ class ModernBert(Transformer):
         ]
         self.output_norm = w.layer_norm("output_norm")
 
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
-        x = ops.norm(ops.lookup(self.tokens, batch.ids), self.input_norm)
-        x = ops.take(x, np.arange(len(x)), "input")  # the next norm would overwrite it
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
+        x = ops.norm(ops.lookup([self.tokens], [batch.ids]), self.input_norm)
+        x = ops.copy(x)  # the next norm would overwrite it
         return ops.norm(blocks.pre_norm_stack(ops, x, batch, self.layers), self.output_norm)

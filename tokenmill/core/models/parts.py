@@ -1,17 +1,15 @@
-"""What a model is made of, and the operations that a back end offers on those parts.
+"""What a model is made of. A back end's operations act on these parts.
 
 Every width is padded with zeros to a multiple of 64, and every head to a multiple of 32, by
 the layout of the weights. Kernels therefore have no remainders to handle.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.core.gguf_file import Tensor
-from tokenmill.core.models.batch import Batch
 from tokenmill.core.shapes import BLOCK, HEAD_UNIT
 
 UNLIMITED = 1 << 29  # a window that hides no key
@@ -53,7 +51,7 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Entrance:
+class InputEmbedding:
     """How a model starts, if it adds up a row of each table, norms that, and applies a matrix."""
 
     tables: tuple[Tensor, ...]
@@ -80,46 +78,23 @@ class Heads:
         object.__setattr__(self, "width", padded(self.size, HEAD_UNIT))
 
 
-class Ops(Protocol):
-    """Whole operations on activations [tokens, padded width].
+class Expert(NamedTuple):
+    up: Matrix
+    activation: str
+    down: Matrix
 
-    A result lasts until the same operation next runs, and may be that run's input.
-    """
 
-    def lookup(
-        self, table: Tensor, rows: np.ndarray, scale: float = 1.0, add_to: np.ndarray | None = None
-    ) -> np.ndarray: ...
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """A router picks `used` experts for each token, and weighs them by its softmax."""
 
-    def enter(
-        self, entrance: Entrance, rows: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For those rows of each table: the normed sum, and its product."""
+    router: Matrix
+    experts: tuple[Expert, ...]
+    used: int
+    renormalize: bool  # whether the picked experts' weights add up to 1
+    bias: Tensor | None  # [1, width], added once
 
-    def linear(
-        self,
-        x: np.ndarray,
-        matrix: Matrix,
-        activation: str = "identity",
-        add_to: np.ndarray | None = None,
-    ) -> np.ndarray: ...
 
-    def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray: ...
-
-    def rotate(
-        self, qkv: np.ndarray, heads: Heads, turns: np.ndarray, rows: np.ndarray, norm: Norm | None
-    ) -> None: ...
-
-    def attend(
-        self, qkv: np.ndarray, source: Matrix, heads: Heads, batch: Batch, last: bool
-    ) -> np.ndarray:
-        """`source` is the matrix that made `qkv`."""
-
-    def take(self, x: np.ndarray, rows: np.ndarray, role: str) -> np.ndarray: ...
-
-    def add(
-        self,
-        out: np.ndarray,
-        x: np.ndarray,
-        rows: np.ndarray | None = None,
-        factors: np.ndarray | None = None,
-    ) -> np.ndarray: ...
+class LanguageHead(NamedTuple):
+    matrix: Matrix  # from a hidden state to the vocabulary's logits
+    softcap: float  # a bound on the logits, or 0 for none

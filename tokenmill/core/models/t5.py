@@ -1,11 +1,9 @@
 """T5's encoder (Raffel et al., 2020): unscaled attention, with a learned bias by distance."""
 
-import numpy as np
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer
-from tokenmill.core.models.parts import Ops
+from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.models.weights import Weights
 
@@ -27,6 +25,6 @@ class T5Encoder(Transformer):
             self.layers.append(layer)
         self.output_norm = w.rms_norm("enc.output_norm")
 
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
-        x = ops.lookup(self.tokens, batch.ids)
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
+        x = ops.lookup([self.tokens], [batch.ids])
         return ops.norm(blocks.pre_norm_stack(ops, x, batch, self.layers), self.output_norm)

@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
-
 from tokenmill.core.gguf_file import Strings
 from tokenmill.core.models.batch import Batch
-from tokenmill.core.models.blocks import Experts, Layer, activation_named
-from tokenmill.core.models.parts import Entrance, Matrix, Norm, Ops
+from tokenmill.core.models.blocks import Layer, activation_named
+from tokenmill.core.models.ops import Activations, Ops
+from tokenmill.core.models.parts import InputEmbedding, LanguageHead, Matrix, Norm
 from tokenmill.core.models.weights import Weights
 
 
@@ -19,7 +18,7 @@ class Dense(NamedTuple):
     activation: str = "identity"
     norm: Norm | None = None
 
-    def __call__(self, ops: Ops, x: np.ndarray) -> np.ndarray:
+    def __call__(self, ops: Ops[Activations], x: Activations) -> Activations:
         x = ops.linear(x, self.matrix, self.activation)
         return ops.norm(x, self.norm) if self.norm else x
 
@@ -29,11 +28,12 @@ class Transformer(ABC):
     learned_positions = False  # if so, no sequence can be longer than `context_length`
     classifier_activation = "tanh"
     classifier_pooling = "cls"
-    entrance: Entrance | None = None
+    input_embedding: InputEmbedding | None = None
     layers: list[Layer]
 
     def __init__(self, w: Weights) -> None:
-        self.architecture, self.width = w.architecture, w.width
+        self.architecture = w.architecture
+        self.width = w.width
         self.context_length = w.count("context_length")
         self.depth = w.count("block_count", limit=1024)
         self.causal: bool = w.setting("attention.causal", bool, self.decoder)
@@ -57,8 +57,13 @@ class Transformer(ABC):
         """Read the layers."""
 
     @abstractmethod
-    def forward(self, ops: Ops, batch: Batch) -> np.ndarray:
+    def forward(self, ops: Ops[Activations], batch: Batch) -> Activations:
         """The last hidden state of the batch's wanted tokens."""
+
+    @property
+    def language_head(self) -> LanguageHead:
+        assert self.output
+        return LanguageHead(self.output, self.softcap)
 
     @property
     def vector_width(self) -> int:
@@ -69,13 +74,14 @@ class Transformer(ABC):
         """Multiplications by weights in the layers, without the vocabulary matrix."""
         count = 0
         for attention, _, block, _ in self.layers:
-            used = block.experts[: block.used] if isinstance(block, Experts) else [block]
+            used = block.experts[: block.used]
             count += attention.qkv.size + attention.output.size
             count += sum(expert.up.size + expert.down.size for expert in used)
         return count
 
     def _classifier(self, w: Weights) -> list[Dense]:
-        layers, width = [], w.width
+        layers = []
+        width = w.width
         if w.has("cls"):
             name = w.setting("classifier.activation", str, self.classifier_activation)
             norm = w.layer_norm("cls.norm") if w.has("cls.norm") else None
@@ -88,7 +94,9 @@ class Transformer(ABC):
 
 def _dense_layers(w: Weights) -> list[Dense]:
     stored = w.file.get("tokenmill.dense_activations", Strings)
-    activations, layers, width = stored.decode() if stored else [], [], w.width
+    activations = stored.decode() if stored else []
+    layers = []
+    width = w.width
     for name in ("dense_2", "dense_3"):
         if w.has(name):
             activation = activation_named(activations.pop(0)) if activations else "identity"

@@ -22,7 +22,8 @@ _HARMLESS = re.compile(
 
 class Weights:
     def __init__(self, file: GGUFFile, architecture: str) -> None:
-        self.file, self.architecture = file, architecture
+        self.file = file
+        self.architecture = architecture
         self.matrices: list[Matrix] = []
         self._read: set[str] = set()
         self.width = self.count("embedding_length", limit=MAX_WIDTH)
@@ -30,7 +31,8 @@ class Weights:
     def setting(self, key: str, kind: type, default: Any = ...) -> Any:
         key = f"{self.architecture}.{key}"
         self._read.add(key)
-        if (value := self.file.get(key, kind, default)) is ...:
+        value = self.file.get(key, kind, default)
+        if value is ...:
             raise RequestError(f"The model lacks the setting {key}; convert it again.")
         return value
 
@@ -49,7 +51,8 @@ class Weights:
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """The tensor, which must have this shape. None accepts any size."""
         self._read.add(name)
-        if (tensor := self.file.tensors.get(name)) is None:
+        tensor = self.file.tensors.get(name)
+        if tensor is None:
             raise RequestError(f"The model lacks the tensor {name}; convert it again.")
         if len(shape) == 2 and len(tensor.shape) == 1:  # a head with one output
             tensor = Tensor(name, (1, *tensor.shape), tensor.type, tensor.data)
@@ -88,10 +91,8 @@ class Weights:
 
     def _norm(self, name: str, epsilon: float, centre: bool) -> Norm:
         affine = np.zeros((2, padded(self.width)), np.float32)
-        affine[:, : self.width] = (
-            self.floats(f"{name}.weight", self.width),
-            self.bias(name, self.width),
-        )
+        affine[0, : self.width] = self.floats(f"{name}.weight", self.width)
+        affine[1, : self.width] = self.bias(name, self.width)
         return Norm(affine, self.width, float(epsilon), centre)
 
     def linear(
@@ -112,44 +113,65 @@ class Weights:
         A gated stack holds all of its gates, then all of its values.
         """
         names = [names] if isinstance(names, str) else names
-        stack = expert[1:] if expert else ()
-        tensors = [self.tensor(f"{name}.weight", *stack, None, inputs) for name in names]
-        biases = [self.bias(name, *t.shape[:-1]) for name, t in zip(names, tensors, strict=True)]
-        if expert:
-            tensors, biases = [t.part(expert[0]) for t in tensors], [b[expert[0]] for b in biases]
+        tensors = []
+        biases = []
+        for name in names:
+            tensor, bias = self._layer(name, inputs, expert)
+            tensors.append(tensor)
+            biases.append(bias)
         bias = np.concatenate(biases)
         uneven = gated and (len(bias) % 2 or tensors[0].shape != tensors[-1].shape)
         if outputs not in (None, len(bias)) or inputs > MAX_WIDTH or uneven:
             raise RequestError(f"The shape of {tensors[0].name} does not fit the model's settings.")
+
         width = len(bias) // 2 if gated else len(bias)
         if gated:
-            halves = [pad_indices(np.arange(width) + start) for start in (0, width)]
-            rows = np.hstack([half.reshape(-1, BLOCK // 2) for half in halves]).ravel()
+            rows = _gates_beside_values(width)
         rows = pad_indices(np.arange(width) if rows is None else rows)
-        label = ("output" if logits else names[0]) + (f".{expert[0]}" if expert else "")
-        columns = None if columns is None else pad_indices(columns)
+        if columns is not None:
+            columns = pad_indices(columns)
         bias = np.append(bias, np.float32(0))[rows]
-        self.matrices.append(
-            Matrix(label, tuple(tensors), rows, columns, bias, width, gated, logits, exact)
-        )
-        return self.matrices[-1]
+        label = "output" if logits else names[0]
+        if expert:
+            label += f".{expert[0]}"
+        matrix = Matrix(label, tuple(tensors), rows, columns, bias, width, gated, logits, exact)
+        self.matrices.append(matrix)
+        return matrix
+
+    def _layer(
+        self, name: str, inputs: int, expert: tuple[int, int] | None
+    ) -> tuple[Tensor, np.ndarray]:
+        """Its weights and its bias."""
+        if expert is None:
+            tensor = self.tensor(f"{name}.weight", None, inputs)
+            return tensor, self.bias(name, tensor.shape[0])
+        index, count = expert
+        tensor = self.tensor(f"{name}.weight", count, None, inputs)
+        return tensor.part(index), self.bias(name, count, tensor.shape[1])[index]
 
     def refuse_unread(self) -> None:
-        prefix = f"{self.architecture}."
         unread = [f"the tensor {name}" for name in self.file.tensors if name not in self._read]
-        unread += [
-            f"the setting {key}"
-            for key, value in self.file.metadata.items()
-            if key.startswith(prefix)
-            and key not in self._read
-            and not _HARMLESS.fullmatch(key.removeprefix(prefix))
-            and not (isinstance(value, int | float | str) and value in (0, "none"))
-        ]
+        unread += [f"the setting {key}" for key in self.file.metadata if self._is_neglected(key)]
         if unread:
             raise RequestError(
                 f"The model has {unread[0]}, which would change its results and is not "
                 f"implemented for {self.architecture}."
             )
+
+    def _is_neglected(self, key: str) -> bool:
+        prefix = f"{self.architecture}."
+        if key in self._read or not key.startswith(prefix):
+            return False
+        value = self.file.metadata[key]
+        is_switched_off = isinstance(value, int | float | str) and value in (0, "none")
+        return not is_switched_off and not _HARMLESS.fullmatch(key.removeprefix(prefix))
+
+
+def _gates_beside_values(width: int) -> np.ndarray:
+    """The rows of a gated stack, so that each block holds 32 gates and then their 32 values."""
+    gates = pad_indices(np.arange(width)).reshape(-1, BLOCK // 2)
+    values = pad_indices(np.arange(width, 2 * width)).reshape(-1, BLOCK // 2)
+    return np.hstack([gates, values]).ravel()
 
 
 def pad_indices(indices: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.checkpoint.samples import sample_tokens
 from tokenmill.core.inference.pooling import cosines, pool, pooled_positions
 from tokenmill.core.inference.scoring import measure_windows
@@ -29,7 +28,8 @@ class Check(ABC):
         self.backend = backend
         self.texts = texts
         self._few = self.texts[1::4]
-        self.expected, self._expected_of_few = self.run(self.texts), self.run(self._few)
+        self.expected = self.run(self.texts)
+        self._expected_of_few = self.run(self._few)
 
     @abstractmethod
     def run(self, texts: Sequence[Tokens]) -> np.ndarray: ...
@@ -55,7 +55,8 @@ class EmbeddingCheck(Check):
         "worst_centred_cosine": 0.995,
     }
 
-    def __init__(self, backend: Backend, model: ModelFile, vectors: Vectors) -> None:
+    def __init__(self, backend: Backend, vectors: Vectors) -> None:
+        model = backend.models[0]
         self.transformer = model.transformer
         self.pooling = vectors.pooling
         self.dimensions = vectors.dimensions
@@ -88,8 +89,8 @@ class EmbeddingCheck(Check):
 class PerplexityCheck(Check):
     THRESHOLDS: ClassVar = {"likelihood_kept": 0.998}
 
-    def __init__(self, backend: Backend, model: ModelFile) -> None:
-        super().__init__(backend, sample_tokens(model, held_out=True))
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend, sample_tokens(backend.models[0], held_out=True))
 
     def run(self, texts: Sequence[Tokens]) -> np.ndarray:
         windows = [(text.ids, len(text.ids) - 1) for text in texts if len(text.ids) > 1]

@@ -10,22 +10,18 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cache as memoize
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.core.arithmetic import Arithmetic
-from tokenmill.core.backends.cpu.backend import CpuBackend
-from tokenmill.core.backends.cpu.kernels import target
-from tokenmill.core.backends.cpu.keys import model_key
-from tokenmill.core.backends.cpu.loading import can_narrow, load_weights
+from tokenmill.core.backends import backend_class, open_backend
+from tokenmill.core.backends.base import Backend
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.blocks import Experts
-from tokenmill.core.models.parts import Matrix
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.precision.checks import Check, EmbeddingCheck, PerplexityCheck, Vectors
 from tokenmill.core.precision.row_limits import with_row_limits
 from tokenmill.system import cache
-from tokenmill.tasks.settings import EmbedSettings
 
 _DEPTH_BANDS = 6
 _MOST_KEPT_HIGH = 0.8  # of the weights; beyond it, mixing gains too little
@@ -39,62 +35,70 @@ Names = tuple[str, ...]
 
 
 def choose_arithmetic(
-    model: ModelFile, precision: str, settings: EmbedSettings | None, threads: int
+    model: ModelFile, precision: str, vectors: Vectors | None, device: str, threads: int
 ) -> Arithmetic:
-    """Resolve `auto` or `fast`, for an embed job's settings or, without any, for perplexity."""
-    if precision == "auto" and not target.BYTES_ARE_FASTER:
+    """Resolve `auto` or `fast`, for an embed job's vectors or, without any, for perplexity."""
+    cheap = backend_class(device).cheap_formats(model)
+    if precision == "auto" and not cheap.eight_bits:
         return Arithmetic("high")
-    unpooled = settings is not None and settings.pooling == "none"
-    narrow = can_narrow(model) and not unpooled  # single tokens' vectors are not checked
+    narrow = cheap.narrow
+    if vectors:
+        vectors = vectors._replace(max_tokens=min(vectors.max_tokens, _LONGEST_CHECKED))
+    if vectors and vectors.pooling == "none":  # single tokens' vectors are not checked
+        vectors = vectors._replace(pooling="mean")
+        narrow = False
     if precision == "fast" and not narrow:
         return Arithmetic("fast")
-    vectors = _vectors_to_check(settings) if settings else None
 
     def search() -> bytes:
-        chosen = _search(model, precision, vectors, narrow, threads)
-        model.check_unchanged()
-        return json.dumps(asdict(chosen)).encode()
+        backend = open_backend(device, [model], [Arithmetic("high")], threads)
+        return json.dumps(asdict(_search(backend, precision, vectors, narrow))).encode()
 
-    thresholds = (EmbeddingCheck if vectors else PerplexityCheck).THRESHOLDS
-    key = model_key(model, precision, vectors, narrow, thresholds)
-    return Arithmetic.from_dict(json.loads(cache.fetch_bytes("accuracy", key, model.label, search)))
-
-
-def _vectors_to_check(settings: EmbedSettings) -> Vectors:
-    pooling = "mean" if settings.pooling == "none" else settings.pooling
-    return Vectors(pooling, settings.dimensions, min(settings.max_tokens, _LONGEST_CHECKED))
+    thresholds = EmbeddingCheck.THRESHOLDS if vectors else PerplexityCheck.THRESHOLDS
+    key = (backend_class(device).cache_key(model), precision, vectors, narrow, thresholds)
+    stored = cache.fetch_bytes("accuracy", key, model.label, search)
+    return Arithmetic.from_dict(json.loads(stored))
 
 
-def _search(
-    model: ModelFile, precision: str, vectors: Vectors | None, narrow: bool, threads: int
-) -> Arithmetic:
-    backend = CpuBackend([model], [Arithmetic("high")], threads)
+def _search(backend: Backend, precision: str, vectors: Vectors | None, narrow: bool) -> Arithmetic:
     if vectors is None:
-        return _Ladder(model, backend, PerplexityCheck(backend, model), narrow).climb(precision)
-    check = EmbeddingCheck(backend, model, vectors)
-    chosen = _Ladder(model, backend, check, narrow).climb(precision)
+        return _Ladder(PerplexityCheck(backend), narrow).climb(precision)
+    check = EmbeddingCheck(backend, vectors)
+    chosen = _Ladder(check, narrow).climb(precision)
     if precision == "auto" and chosen.uses_bytes:
-        return with_row_limits(chosen, model, check, threads)
+        return with_row_limits(chosen, check)
     return chosen
 
 
+class _Step(NamedTuple):
+    worth: float  # the error that it removes, for each weight that gets slower
+    names: Names
+    to_sixteen_bits: bool  # and not only from narrow codes to 8 bits
+
+
 class _Ladder:
-    def __init__(self, model: ModelFile, backend: CpuBackend, check: Check, narrow: bool) -> None:
-        self.backend, self.check, self.transformer = backend, check, model.transformer
-        self.sizes = {m.name: m.size for m in model.transformer.matrices if not m.exact}
-        self.narrowed = tuple(self.sizes) if narrow else ()
-        self.high, self.wide = dict(backend.packed), load_weights(model, Arithmetic("fast"))
-        self.cheapest = load_weights(model, Arithmetic("fast", narrowed=self.narrowed))
+    def __init__(self, check: Check, narrow: bool) -> None:
+        self._check = check
+        self._backend = check.backend
+        self._transformer = check.backend.transformers[0]
+        matrices = self._transformer.matrices
+        self._sizes = {matrix.name: matrix.size for matrix in matrices if not matrix.exact}
+        self._narrowed = tuple(self._sizes) if narrow else ()
+        # On a large model, a search for the matrices that need 16 bits would take many minutes.
+        self._can_mix = not self._backend.is_streaming
 
     def climb(self, precision: str) -> Arithmetic:
         measure = memoize(self._measured)
-        if self._passes(lowest := measure(Arithmetic("fast", narrowed=self.narrowed))):
-            return lowest
+        cheapest = measure(Arithmetic("fast", narrowed=self._narrowed))
+        if self._passes(cheapest):
+            return cheapest
+
         all_wide = measure(Arithmetic("fast"))
-        # Where 8 bits will do, 16 are not packed into the job. On a large model, a search for the
-        # matrices that need them would take many minutes.
-        mix = precision == "auto" and not self._passes(all_wide) and not self.backend.streamed
-        rungs = self._rungs(mix) if mix or self._passes(all_wide) else []
+        rungs = []
+        if self._passes(all_wide):
+            rungs = self._rungs(mix=False)
+        elif precision == "auto" and self._can_mix:
+            rungs = self._rungs(mix=True)
         first = bisect_left(rungs, True, key=lambda rung: self._passes(measure(rung)))
         if first < len(rungs):
             return measure(rungs[first])
@@ -102,48 +106,59 @@ class _Ladder:
 
     def _passes(self, measured: Arithmetic) -> bool:
         assert measured.accuracy
-        return all(measured.accuracy[k] >= least for k, least in self.check.THRESHOLDS.items())
+        thresholds = self._check.THRESHOLDS.items()
+        return all(measured.accuracy[name] >= least for name, least in thresholds)
 
     def _measured(self, arithmetic: Arithmetic) -> Arithmetic:
-        self.backend.packed |= self.wide
-        for names, packed in (
-            (arithmetic.narrowed, self.cheapest),
-            (arithmetic.kept_high, self.high),
-        ):
-            self.backend.packed |= {m: p for m, p in packed.items() if m.name in names}
-        return replace(arithmetic, accuracy=self.check.measure())
+        self._backend.use([arithmetic])
+        return replace(arithmetic, accuracy=self._check.measure())
 
     def _rungs(self, mix: bool) -> list[Arithmetic]:
-        steps: list[tuple[float, bool, list[str]]] = []  # worth, whether to 16 bits, names
-        for group in _groups(self.transformer):
-            self.backend.packed |= self.high | {matrix: self.cheapest[matrix] for matrix in group}
-            names = [matrix.name for matrix in group]
-            worth = float(np.nan_to_num(self.check.squared_error(), nan=1e30)) / self._size(names)
-            steps += [(worth * _WIDENING_WORTH, False, names)] if self.narrowed else []
-            steps += [(worth, True, names)] if mix else []
-        rungs, narrowed, kept = [], self.narrowed, Names()
-        for _, to_high, names in sorted(steps, key=lambda step: -step[0]):
-            narrowed = tuple(name for name in narrowed if name not in names)
-            kept += tuple(names) if to_high else ()
-            if self._size(kept) <= _MOST_KEPT_HIGH * self._size(self.sizes):
-                rungs.append(Arithmetic("mixed" if kept else "fast", kept, narrowed))
+        rungs = []
+        narrowed = self._narrowed
+        kept_high: Names = ()
+        for step in sorted(self._steps(mix), key=lambda step: -step.worth):
+            narrowed = tuple(name for name in narrowed if name not in step.names)
+            if step.to_sixteen_bits:
+                kept_high += step.names
+            if self._size(kept_high) <= _MOST_KEPT_HIGH * self._size(self._sizes):
+                rungs.append(Arithmetic("mixed" if kept_high else "fast", kept_high, narrowed))
         return rungs
 
+    def _steps(self, mix: bool) -> list[_Step]:
+        steps = []
+        for names in _groups(self._transformer):
+            worth = self._error_from(names) / self._size(names)
+            if self._narrowed:
+                steps.append(_Step(worth * _WIDENING_WORTH, names, to_sixteen_bits=False))
+            if mix:
+                steps.append(_Step(worth, names, to_sixteen_bits=True))
+        return steps
+
+    def _error_from(self, names: Names) -> float:
+        """With those matrices in the cheapest format, and all others at 16 bits."""
+        others = tuple(name for name in self._sizes if name not in names)
+        self._backend.use([Arithmetic("mixed", kept_high=others, narrowed=self._narrowed)])
+        return float(np.nan_to_num(self._check.squared_error(), nan=1e30))
+
     def _size(self, names: Iterable[str]) -> int:
-        return sum(self.sizes[name] for name in names)
+        return sum(self._sizes[name] for name in names)
 
 
-def _groups(model: Transformer) -> list[list[Matrix]]:
-    """Matrices by their role, and by how early they come."""
-    groups: dict[tuple[int, int], list[Matrix]] = {}
-    for depth, (attention, _, block, _) in enumerate(model.layers):
-        experts = block.experts if isinstance(block, Experts) else [block]
-        roles = [
-            [attention.qkv],
-            [attention.output],
-            [e.up for e in experts],
-            [e.down for e in experts],
-        ]
-        for role, matrices in enumerate(roles):
-            groups.setdefault((role, depth * _DEPTH_BANDS // model.depth), []).extend(matrices)
-    return [*groups.values(), *([[model.output]] if model.output else [])]
+def _groups(model: Transformer) -> list[Names]:
+    """The names of matrices by their role, and by how early they come."""
+    groups: dict[tuple[str, int], Names] = {}
+    for depth, layer in enumerate(model.layers):
+        band = depth * _DEPTH_BANDS // model.depth
+        experts = layer.feed_forward.experts
+        roles = {
+            "qkv": (layer.attention.qkv.name,),
+            "attention output": (layer.attention.output.name,),
+            "up": tuple(expert.up.name for expert in experts),
+            "down": tuple(expert.down.name for expert in experts),
+        }
+        for role, names in roles.items():
+            groups[role, band] = groups.get((role, band), ()) + names
+    if model.output:
+        groups["vocabulary", 0] = (model.output.name,)
+    return list(groups.values())

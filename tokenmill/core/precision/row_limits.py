@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.core.arithmetic import Arithmetic, Bits
-from tokenmill.core.backends import open_backend
 from tokenmill.core.backends.base import Backend
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.checkpoint.samples import long_sample, sample_tokens
@@ -35,10 +34,10 @@ _MOST_ROWS_WITH_JUMPS = 0.03
 _SHORTEST_THAT_HIDES_A_JUMP = 33
 
 
-def with_row_limits(
-    chosen: Arithmetic, model: ModelFile, check: EmbeddingCheck, threads: int
-) -> Arithmetic:
-    backend = open_backend("cpu", [model], [chosen], threads)
+def with_row_limits(chosen: Arithmetic, check: EmbeddingCheck) -> Arithmetic:
+    backend = check.backend
+    backend.use([chosen])
+    model = backend.models[0]
     pooler = Pooler(backend, model.transformer, check.pooling, model.transformer.dense)
     limited = replace(
         chosen,

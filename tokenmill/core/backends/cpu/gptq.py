@@ -1,8 +1,8 @@
-"""Round a matrix's weights to bytes so that their errors cancel on inputs like the samples."""
+"""GPTQ: quantize weights to bytes so that their errors cancel on inputs like the samples."""
 
 import numpy as np
 
-from tokenmill.core.backends.cpu.kernels import gptq as compensation
+from tokenmill.core.backends.cpu.kernels import gptq as gptq_kernels
 from tokenmill.core.backends.cpu.kernels import quantize
 from tokenmill.core.backends.cpu.kernels.memory import NARROW_STEPS
 from tokenmill.core.backends.cpu.scratch import Scratch
@@ -12,44 +12,46 @@ from tokenmill.core.shapes import BLOCK
 _DAMPING = 0.15
 
 
-class Compensation:
+class Gptq:
     def __init__(self, inputs: np.ndarray, channels: np.ndarray, scratch: Scratch) -> None:
         """`inputs` [token, width] are samples, and `channels` their gain and shift."""
         tokens, width = inputs.shape
+        blocks = width // BLOCK
         self._scratch = scratch
         self._narrow_units = np.resize(NARROW_STEPS, width).astype(np.float32)
         # Coarse weights go last. They are then rounded first, and fine ones take up their errors.
         self._order = np.argsort(self._narrow_units, kind="stable")
 
-        rotated, terms = inputs.copy(), np.zeros((1, tokens), np.float32)
+        rotated = inputs.copy()
+        terms = np.zeros((1, tokens), np.float32)
         quantize.rotate_rows(rotated, channels, terms)
-        steps = terms[quantize.STEP]
-        rotated /= np.maximum(steps, np.median(steps))[:, None]  # no huge token decides all
+        scales = terms[quantize.STEP]
+        rotated /= np.maximum(scales, np.median(scales))[:, None]  # no huge token decides all
         damping = _DAMPING * tokens * (np.square(rotated).mean(dtype=np.float64) + 1e-6)
 
-        samples = scratch.get("samples", width // BLOCK, tokens * BLOCK).reshape(-1, tokens, BLOCK)
-        samples[:] = rotated.take(self._order, axis=1).reshape(tokens, -1, BLOCK).swapaxes(0, 1)
-        factor = scratch.get("factor", width // BLOCK, width * BLOCK).reshape(-1, width, BLOCK)
+        ordered = rotated.take(self._order, axis=1)
+        samples = scratch.get("samples", blocks, tokens * BLOCK).reshape(blocks, tokens, BLOCK)
+        samples[:] = ordered.reshape(tokens, blocks, BLOCK).swapaxes(0, 1)
+        factor = scratch.get("factor", blocks, width * BLOCK).reshape(blocks, width, BLOCK)
         factor[:] = 0
-        compensation.factor_moments(samples, damping, factor)
-        self._shares = factor.swapaxes(0, 1).copy().reshape(width, width)
-        self._shares /= self._shares.diagonal().copy()[:, None]
+        gptq_kernels.factor_moments(samples, damping, factor)
+        # [input, input]: how much of one weight's error each other weight takes up.
+        self._feedback = factor.swapaxes(0, 1).copy().reshape(width, width)
+        self._feedback /= self._feedback.diagonal().copy()[:, None]
 
-    def round_rows(
+    def quantize_rows(
         self, weights: np.ndarray, channels: np.ndarray, codes: np.ndarray, terms: np.ndarray
     ) -> None:
-        """As the kernel of this name, but it overwrites `weights`."""
-        (outputs, width), get = weights.shape, self._scratch.get
+        """As the kernel that rounds to nearest, but it overwrites `weights`."""
+        outputs, width = weights.shape
         quantize.rotate_rows(weights, channels, terms)
         weights /= terms[quantize.STEP, :, None]
         columns = weights.reshape(-1, BLOCK, width).swapaxes(1, 2)  # [block, input, output]
-        ordered = get("ordered", outputs, width).reshape(columns.shape)
+        ordered = self._scratch.get("ordered", outputs, width).reshape(columns.shape)
         ordered[:] = columns[:, self._order]
-        units = (
-            self._narrow_units[self._order]
-            if codes.dtype == np.int8
-            else np.ones(width, np.float32)
-        )
-        compensation.round_compensated(ordered, self._shares, units, get("errors", width, BLOCK))
+        is_narrow = codes.dtype == np.int8
+        units = self._narrow_units[self._order] if is_narrow else np.ones(width, np.float32)
+        errors = self._scratch.get("errors", width, BLOCK)
+        gptq_kernels.round_compensated(ordered, self._feedback, units, errors)
         columns[:, self._order] = ordered
         quantize.store_rows(weights, codes)

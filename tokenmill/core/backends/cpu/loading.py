@@ -8,19 +8,15 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache as memoize
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.backends.cpu import input_embedding
 from tokenmill.core.backends.cpu.calibration import conditioning, visit_inputs
-from tokenmill.core.backends.cpu.gptq import Compensation
-from tokenmill.core.backends.cpu.input_embedding import (
-    is_worth_storing,
-    lay_out_products,
-    product_bytes,
-)
+from tokenmill.core.backends.cpu.gptq import Gptq
 from tokenmill.core.backends.cpu.kernels import target
 from tokenmill.core.backends.cpu.keys import model_key
 from tokenmill.core.backends.cpu.packing import Format, PackedMatrix
@@ -34,76 +30,118 @@ Packed = dict[Matrix, PackedMatrix]
 Pieces = Callable[[], Iterable[bytes]]
 
 _PACKED_GIB = 3.0  # larger models stay in their GGUF
-# Weights, and second moments of inputs. A larger model would take minutes to prepare.
-_MOST_COMPENSATED, _WIDEST_COMPENSATED = 200_000_000, 4096
-
-
-def load_weights(model: ModelFile, arithmetic: Arithmetic) -> Packed:
-    if arithmetic.precision in ("exact", "high"):
-        packed = _rounded_to_nearest(
-            model, np.int16 if arithmetic.precision == "high" else np.float32
-        )
-    else:
-        packed, *narrow = _as_bytes(model)
-        if narrow:  # otherwise this CPU is faster with all 8 bits
-            packed |= {m: p for m, p in narrow[0].items() if m.name in arithmetic.narrowed}
-        if arithmetic.kept_high:
-            high = _rounded_to_nearest(model, np.int16)
-            packed |= {m: p for m, p in high.items() if m.name in arithmetic.kept_high}
-    for matrix in model.transformer.matrices:
-        if matrix.exact:
-            packed[matrix] = PackedMatrix(matrix, np.float32, None)
-            _reside([packed[matrix]], _in_memory(list(packed[matrix].packed_bytes())))
-    return packed
+# GPTQ would take minutes with more weights or second moments of inputs, or with wider inputs.
+_MOST_FOR_GPTQ = 200_000_000
+_WIDEST_FOR_GPTQ = 4096
 
 
 def can_narrow(model: ModelFile) -> bool:
-    return target.NARROW_IS_FASTER and _is_compensated(model)
+    return target.NARROW_IS_FASTER and _gets_gptq(model)
 
 
-def _is_compensated(model: ModelFile) -> bool:
+def _gets_gptq(model: ModelFile) -> bool:
     matrices = model.transformer.matrices
-    weights, moments = sum(m.size for m in matrices), sum(m.inputs**2 for m in matrices)
+    weights = sum(matrix.size for matrix in matrices)
+    moments = sum(matrix.inputs**2 for matrix in matrices)
     widest = max(matrix.inputs for matrix in matrices)
-    return max(weights, moments) <= _MOST_COMPENSATED and widest <= _WIDEST_COMPENSATED
+    return max(weights, moments) <= _MOST_FOR_GPTQ and widest <= _WIDEST_FOR_GPTQ
 
 
-def _rounded_to_nearest(model: ModelFile, format: Format) -> Packed:
-    packed = {m: PackedMatrix(m, format, None) for m in model.transformer.matrices if not m.exact}
-    _reside_if_room(model, list(packed.values()))
-    return packed
+class ModelWeights:
+    """A model's matrices in each number format. A format is loaded when it is first asked for."""
 
+    def __init__(self, model: ModelFile) -> None:
+        self._model = model
 
-def _as_bytes(model: ModelFile) -> list[Packed]:
-    """The matrices in 8-bit codes, and then in narrow ones if those are faster."""
-    at_high = memoize(lambda: load_weights(model, Arithmetic("high")))
-    conditions = conditioning(model, at_high)
-    formats: list[Format] = [np.uint8, np.int8] if can_narrow(model) else [np.uint8]
-    versions = [{m: PackedMatrix(m, f, c) for m, c in conditions.items()} for f in formats]
-    matrices = [packed for version in versions for packed in version.values()]
-    for packed in matrices:
-        packed.wide = versions[0][packed.matrix]
+    def load(self, arithmetic: Arithmetic) -> Packed:
+        if arithmetic.precision == "exact":
+            return self._float32 | self._always_float32
+        if arithmetic.precision == "high":
+            return self._int16 | self._always_float32
+        wide, narrow = self._bytes
+        packed = wide | _named(narrow, arithmetic.narrowed)
+        if arithmetic.kept_high:
+            packed |= _named(self._int16, arithmetic.kept_high)
+        return packed | self._always_float32
 
-    def compensated() -> list[bytes]:
-        found, scratch = dict[PackedMatrix, bytes](), Scratch()
+    @cached_property
+    def _always_float32(self) -> Packed:
+        packed = {}
+        for matrix in self._model.transformer.matrices:
+            if matrix.exact:
+                packed[matrix] = PackedMatrix(matrix, np.float32, None)
+                packed[matrix].reside_in(_in_memory(packed[matrix].packed_bytes()))
+        return packed
+
+    @cached_property
+    def _float32(self) -> Packed:
+        return self._rounded_to_nearest(np.float32)
+
+    @cached_property
+    def _int16(self) -> Packed:
+        return self._rounded_to_nearest(np.int16)
+
+    def _rounded_to_nearest(self, format: Format) -> Packed:
+        matrices = [matrix for matrix in self._model.transformer.matrices if not matrix.exact]
+        packed = {matrix: PackedMatrix(matrix, format, None) for matrix in matrices}
+        _reside_if_room(self._model, list(packed.values()))
+        return packed
+
+    @cached_property
+    def _bytes(self) -> tuple[Packed, Packed]:
+        """In 8-bit codes, and in narrow ones. There are none of those where they are no faster."""
+        model = self._model
+        narrows = can_narrow(model)
+        wide: Packed = {}
+        narrow: Packed = {}
+        for matrix, channels in conditioning(model, self._for_calibration).items():
+            wide[matrix] = PackedMatrix(matrix, np.uint8, channels)
+            if narrows:
+                narrow[matrix] = PackedMatrix(matrix, np.int8, channels)
+                narrow[matrix].wide = wide[matrix]
+
+        every = [*wide.values(), *narrow.values()]
+        if _gets_gptq(model):
+            memory = _stored(model, _contents(every), "8 bits, GPTQ", lambda: self._gptq(every))
+            _reside(every, memory)
+        else:
+            _reside_if_room(model, every)
+        self._add_stored_products(every)
+        return wide, narrow
+
+    def _for_calibration(self) -> Packed:
+        """Not kept, since the job itself may never need 16 bits."""
+        return self._rounded_to_nearest(np.int16) | self._always_float32
+
+    def _gptq(self, every: Sequence[PackedMatrix]) -> list[bytes]:
+        found: dict[PackedMatrix, bytes] = {}
+        scratch = Scratch()
 
         def pack(matrix: Matrix, inputs: np.ndarray) -> None:
-            compensation = Compensation(inputs, versions[0][matrix].input_channels, scratch)
-            for packed in (version[matrix] for version in versions):
-                found[packed] = b"".join(packed.packed_bytes(compensation.round_rows))
+            formats = [packed for packed in every if packed.matrix is matrix]
+            gptq = Gptq(inputs, formats[0].input_channels, scratch)
+            for packed in formats:
+                found[packed] = b"".join(packed.packed_bytes(gptq.quantize_rows))
 
-        visit_inputs(model, at_high(), sample_tokens(model, held_out=False), pack)
-        return [found.get(packed) or b"".join(packed.packed_bytes()) for packed in matrices]
+        samples = sample_tokens(self._model, held_out=False)
+        visit_inputs(self._model, self._for_calibration(), samples, pack)
+        # A matrix that the samples did not reach, such as a rare expert's, is rounded to nearest.
+        return [found.get(packed) or b"".join(packed.packed_bytes()) for packed in every]
 
-    if _is_compensated(model):
-        _reside(matrices, _stored(model, _contents(matrices), "8 bits, compensated", compensated))
-    else:
-        _reside_if_room(model, matrices)
-    if (entrance := model.transformer.entrance) and is_worth_storing(entrance):
-        memory = _stored(model, (), "first products", lambda: product_bytes(entrance))
-        for version in versions:
-            version[entrance.matrix].products = lay_out_products(entrance, memory)
-    return versions
+    def _add_stored_products(self, every: Sequence[PackedMatrix]) -> None:
+        embedding = self._model.transformer.input_embedding
+        if embedding is None or not input_embedding.is_worth_storing(embedding):
+            return
+        memory = _stored(
+            self._model, (), "first products", lambda: input_embedding.product_bytes(embedding)
+        )
+        for packed in every:
+            if packed.matrix is embedding.matrix:
+                packed.products = input_embedding.lay_out_products(embedding, memory)
+
+
+def _named(packed: Packed, names: Sequence[str]) -> Packed:
+    return {matrix: value for matrix, value in packed.items() if matrix.name in names}
 
 
 def _contents(matrices: Sequence[PackedMatrix]) -> object:
@@ -114,7 +152,8 @@ def _reside_if_room(model: ModelFile, matrices: Sequence[PackedMatrix]) -> None:
     """Without room in memory or on the disk, they are packed for each batch."""
 
     def pieces() -> Iterator[bytes]:
-        return (piece for matrix in matrices for piece in matrix.packed_bytes())
+        for matrix in matrices:
+            yield from matrix.packed_bytes()
 
     limit = float(os.environ.get("TOKENMILL_PACKED_GIB", _PACKED_GIB)) * 2**30
     if sum(matrix.nbytes for matrix in matrices) <= min(limit, machine.memory() / 3):
@@ -129,7 +168,7 @@ def _stored(model: ModelFile, contents: object, label: str, pieces: Pieces) -> n
         try:
             return _mapped(model, contents, label, pieces)
         except OSError:
-            return _in_memory(list(pieces()))
+            return _in_memory(pieces())
 
 
 def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> np.ndarray:
@@ -144,9 +183,9 @@ def _mapped(model: ModelFile, contents: object, label: str, pieces: Pieces) -> n
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
 
 
-def _in_memory(pieces: Sequence[bytes]) -> np.ndarray:
-    memory = aligned_zeros(sum(map(len, pieces)))
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=memory)
+def _in_memory(pieces: Iterable[bytes]) -> np.ndarray:
+    arrays = [np.frombuffer(piece, np.uint8) for piece in pieces]
+    return np.concatenate(arrays, out=aligned_zeros(sum(map(len, arrays))))
 
 
 def _reside(matrices: Sequence[PackedMatrix], memory: np.ndarray) -> None:

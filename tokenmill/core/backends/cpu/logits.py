@@ -1,103 +1,127 @@
 """Reduce the vocabulary product to a few numbers for each token, without storing the logits."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.core.backends.cpu.kernels import divergence, linear
 from tokenmill.core.backends.cpu.kernels.elementary import LOWEST
 from tokenmill.core.backends.cpu.kernels.target import LANES
-from tokenmill.core.backends.cpu.ops import CpuOps
+from tokenmill.core.backends.cpu.packing import PackedMatrix
 from tokenmill.core.backends.cpu.scratch import Scratch
-from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.backends.cpu.team import Team
+from tokenmill.core.models.ops import KL, NLL, SAME_TOP
 from tokenmill.core.shapes import BLOCK
 
-NLL, KL, SAME_TOP = range(3)  # the measures of `compare_logits`
-_SLICE_BLOCKS, _SLICE_ROWS = 4, 512  # logits in hand at once: two models' fit the level 2 cache
+# The logits in hand at once. Two models' fit the level 2 cache.
+_SLICE_BLOCKS = 4
+_SLICE_ROWS = 512
+_SLICE_WIDTH = _SLICE_BLOCKS * BLOCK
+# A comparison keeps a running softmax for each of its two sides.
+_BASE = 0
+_CANDIDATE = 1
 
 
-class _Head:
-    """A model's vocabulary matrix, and some rows rounded for it."""
+class Logits(NamedTuple):
+    """Not yet computed: a model's vocabulary matrix, and hidden states quantized for it."""
 
-    def __init__(self, ops: CpuOps, model: Transformer, hidden: np.ndarray) -> None:
-        assert model.output
-        self.model, self.packed = model, ops.packed[model.output]
-        self.codes, self.terms = (array.copy() for array in ops.round(hidden, self.packed))
+    packed: PackedMatrix
+    softcap: float
+    codes: np.ndarray
+    terms: np.ndarray
 
-    def multiply(
+    def compute(
         self, blocks: range, first_row: int, sink: int, out: np.ndarray, scratch: Scratch
     ) -> None:
-        codes, terms = (
-            self.codes[first_row:],
-            self.terms[:, first_row : first_row + len(out) + linear.SPARE_ROWS].copy(),
-        )
-        self.packed.multiply(codes, terms, blocks, scratch, sink, out, softcap=self.model.softcap)
+        end = first_row + len(out) + linear.SPARE_ROWS
+        codes = self.codes[first_row:]
+        terms = self.terms[:, first_row:end].copy()
+        self.packed.multiply(codes, terms, blocks, scratch, sink, out, softcap=self.softcap)
 
 
 def _log_sum_exp(maxima: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Join the lanes of a running softmax, in float64."""
     top = maxima.max(axis=-1, keepdims=True).astype(np.float64)
-    return np.asarray(top[..., 0] + np.log((sums * np.exp(maxima - top)).sum(axis=-1)))
+    total = (sums * np.exp(maxima - top)).sum(axis=-1)
+    return np.asarray(top[..., 0] + np.log(total))
 
 
-def surprise(
-    ops: CpuOps, model: Transformer, hidden: np.ndarray, targets: np.ndarray
-) -> np.ndarray:
-    """The negative log-probability of each row's target."""
-    head, state = _Head(ops, model, hidden), ops.scratch.get("a", len(hidden), BLOCK)
-    maxima, sums = (state[:, field : field + LANES] for field in (linear.MAXIMA, linear.SUMS))
-    maxima[:], sums[:] = LOWEST, 0
+def nll(team: Team, logits: Logits, targets: np.ndarray) -> np.ndarray:
+    state = team.scratch.get("product", len(targets), BLOCK)
+    maxima = state[:, linear.MAXIMA : linear.MAXIMA + LANES]
+    sums = state[:, linear.SUMS : linear.SUMS + LANES]
+    maxima[:] = LOWEST
+    sums[:] = 0
     state.view(np.int32)[:, linear.TARGET] = targets
+    blocks = range(logits.packed.blocks)
 
     def run(start: int, stop: int, scratch: Scratch) -> None:
-        head.multiply(
-            range(head.packed.blocks), start, linear.LOG_SUM_EXP, state[start:stop], scratch
-        )
+        logits.compute(blocks, start, linear.LOG_SUM_EXP, state[start:stop], scratch)
 
-    ops.share(len(hidden), len(hidden) * head.packed.matrix.size, run)
+    team.split(len(targets), len(targets) * logits.packed.size, run)
     return np.asarray(_log_sum_exp(maxima, sums) - state[:, linear.TARGET_LOGIT])
 
 
-def compare_logits(
-    ops: CpuOps, models: Sequence[Transformer], hidden: Sequence[np.ndarray], targets: np.ndarray
-) -> np.ndarray:
-    """[row, model, (NLL, KL from the first model, whether its top token is the first's)]."""
-    heads = [_Head(ops, model, x) for model, x in zip(models, hidden, strict=True)]
-    rows, width = len(targets), _SLICE_BLOCKS * BLOCK
-    states = np.zeros((len(models) - 1, rows, 2, divergence.FIELDS, LANES), np.float32)
-    tops, top_columns, masses, excess = np.moveaxis(states, 3, 0)  # [candidate, row, side, lane]
-    tops[:] = LOWEST
-    target_logits = np.zeros((len(models), rows))
+def compare(team: Team, models: Sequence[Logits], targets: np.ndarray) -> np.ndarray:
+    comparison = _Comparison(models, targets)
+    multiplications = len(targets) * len(models) * models[0].packed.size
+    team.split(len(targets), multiplications, comparison.fold_rows)
+    return comparison.measures()
 
-    def run(start: int, stop: int, scratch: Scratch) -> None:
-        for top in range(start, stop, _SLICE_ROWS):
-            part = slice(top, min(top + _SLICE_ROWS, stop))
-            slices, columns = np.divmod(targets[part], width)
-            base, other = (scratch.get(role, len(slices), width) for role in ("base", "other"))
-            for index, block in enumerate(range(0, heads[0].packed.blocks, _SLICE_BLOCKS)):
-                hits = (slices == index).nonzero()[0]
-                for number, head in enumerate(heads):
-                    logits = other if number else base
-                    if block + _SLICE_BLOCKS > head.packed.blocks:
-                        logits[:] = LOWEST
-                    head.multiply(
-                        range(block, block + _SLICE_BLOCKS), top, linear.LOGITS, logits, scratch
-                    )
-                    target_logits[number, top + hits] = logits[hits, columns[hits]]
-                    if number:
-                        divergence.fold_logits(
-                            base,
-                            other,
-                            block * BLOCK,
-                            states[number - 1, part].reshape(len(slices), -1),
-                        )
 
-    ops.share(rows, rows * len(heads) * heads[0].packed.matrix.size, run)
-    totals = _log_sum_exp(tops, masses)
-    mean_excess = (excess[:, :, 0] * np.exp(tops[:, :, 0] - totals[:, :, :1])).sum(axis=-1)
-    best = np.take_along_axis(top_columns, tops.argmax(axis=-1)[..., None], axis=-1)[..., 0]
-    measures = np.zeros((len(models), rows, 3))
-    measures[..., NLL] = np.vstack([totals[:1, :, 0], totals[:, :, 1]]) - target_logits
-    measures[1:, :, KL] = np.maximum(mean_excess - totals[..., 0] + totals[..., 1], 0)
-    measures[0, :, SAME_TOP], measures[1:, :, SAME_TOP] = 1, best[..., 0] == best[..., 1]
-    return np.ascontiguousarray(measures.swapaxes(0, 1))
+class _Comparison:
+    """Folds in the logits of the base model and of each candidate, a slice at a time."""
+
+    def __init__(self, models: Sequence[Logits], targets: np.ndarray) -> None:
+        self._models = models
+        self._targets = targets
+        self._target_logits = np.zeros((len(models), len(targets)))
+        # [candidate, row, side, field, lane]. The first field is the largest logit so far.
+        shape = (len(models) - 1, len(targets), 2, divergence.FIELDS, LANES)
+        self._states = np.zeros(shape, np.float32)
+        self._states[:, :, :, 0] = LOWEST
+
+    def fold_rows(self, start: int, stop: int, scratch: Scratch) -> None:
+        for first in range(start, stop, _SLICE_ROWS):
+            rows = slice(first, min(first + _SLICE_ROWS, stop))
+            for block in range(0, self._models[0].packed.blocks, _SLICE_BLOCKS):
+                self._fold_slice(rows, block, scratch)
+
+    def _fold_slice(self, rows: slice, block: int, scratch: Scratch) -> None:
+        columns = self._targets[rows] - block * BLOCK
+        hits = np.flatnonzero((columns >= 0) & (columns < _SLICE_WIDTH))
+        blocks = range(block, block + _SLICE_BLOCKS)
+
+        def compute(model: int, buffer: str) -> np.ndarray:
+            out = scratch.get(buffer, len(columns), _SLICE_WIDTH)
+            if blocks.stop > self._models[model].packed.blocks:  # past the vocabulary's end
+                out[:] = LOWEST
+            self._models[model].compute(blocks, rows.start, linear.LOGITS, out, scratch)
+            self._target_logits[model, rows.start + hits] = out[hits, columns[hits]]
+            return out
+
+        base = compute(0, "base logits")
+        for model, states in enumerate(self._states, start=1):
+            candidate = compute(model, "candidate logits")
+            state = states[rows].reshape(len(columns), -1)
+            divergence.fold_logits(base, candidate, block * BLOCK, state)
+
+    def measures(self) -> np.ndarray:
+        # Each is [candidate, row, side, lane].
+        tops, top_columns, masses, excess = np.moveaxis(self._states, 3, 0)
+        totals = _log_sum_exp(tops, masses)
+        base_totals = totals[:, :, _BASE]
+        candidate_totals = totals[:, :, _CANDIDATE]
+        # The base's logit less the candidate's, averaged under the base's probabilities.
+        lane_weights = np.exp(tops[:, :, _BASE] - base_totals[:, :, None])
+        mean_excess = (excess[:, :, _BASE] * lane_weights).sum(axis=-1)
+        best_lanes = tops.argmax(axis=-1, keepdims=True)
+        best_tokens = np.take_along_axis(top_columns, best_lanes, axis=-1)[..., 0]
+
+        measures = np.zeros((len(self._models), len(self._targets), 3))
+        measures[:, :, NLL] = np.vstack([base_totals[:1], candidate_totals]) - self._target_logits
+        measures[1:, :, KL] = np.maximum(mean_excess - base_totals + candidate_totals, 0)
+        measures[0, :, SAME_TOP] = 1
+        measures[1:, :, SAME_TOP] = best_tokens[:, :, _BASE] == best_tokens[:, :, _CANDIDATE]
+        return np.ascontiguousarray(measures.swapaxes(0, 1))

@@ -4,7 +4,9 @@ Weights that are not resident stay in their GGUF and are packed a slice at a tim
 by the same code and so to the same bits.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,9 @@ from tokenmill.core.models.weights import not_finite
 from tokenmill.core.shapes import BLOCK
 
 Format = type[np.float32] | type[np.int16] | type[np.uint8] | type[np.int8]  # int8 is narrow
-Rounding = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
+Quantized = tuple[np.ndarray, np.ndarray]  # codes, and each row's terms
+# From floats and their channels' gain and shift, it fills in codes and terms.
+Quantizer = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
 _SLICE_WEIGHTS = 1 << 16  # packed at a time: the floats and codes fit the level 2 cache
 _SAMPLE_ROWS = 1024
 _NO_CHANNELS = np.zeros((2, 0), np.float32)
@@ -36,15 +40,15 @@ class Panels(NamedTuple):
 
     first: int
     words: np.ndarray  # int32 [block, word]
-    terms: np.ndarray  # float32 [block, (step, offset, bias), 64]
+    terms: np.ndarray  # float32 [block, (scale, offset, bias), 64]
 
 
 class Products(NamedTuple):
-    """A matrix's products with every row of some tables. See `entrance.py`."""
+    """A matrix's products with every row of some tables. See `input_embedding.py`."""
 
     starts: np.ndarray  # [table, 1]: where its rows begin
     codes: np.ndarray  # int16 [row, output]
-    affine: np.ndarray  # float32 [(step, bias), output]
+    affine: np.ndarray  # float32 [(scale, bias), output]
 
 
 def read_rows(tensor: Tensor, sources: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
@@ -60,9 +64,10 @@ def read_rows(tensor: Tensor, sources: np.ndarray, places: np.ndarray, out: np.n
 
 def read_weights(matrix: Matrix, rows: np.ndarray, scratch: Scratch) -> np.ndarray:
     """The given entries of `matrix.rows`, as floats [outputs, inputs]."""
-    out = scratch.get(
-        "weights", len(rows), padded(matrix.tensors[0].shape[-1] + (matrix.columns is not None))
-    )
+    width = matrix.tensors[0].shape[-1]
+    if matrix.columns is not None:
+        width += 1  # a column of zeros, for the index -1
+    out = scratch.get("weights", len(rows), padded(width))
     out[rows < 0] = 0
     start = 0
     for tensor in matrix.tensors:
@@ -76,25 +81,28 @@ def read_weights(matrix: Matrix, rows: np.ndarray, scratch: Scratch) -> np.ndarr
 def sample_weights(matrix: Matrix) -> np.ndarray:
     """Rows from all over the matrix, as float64."""
     rows = matrix.rows[matrix.rows >= 0]
-    return read_weights(matrix, rows[:: -(-len(rows) // _SAMPLE_ROWS)], Scratch()).astype(
-        np.float64
-    )
+    stride = math.ceil(len(rows) / _SAMPLE_ROWS)
+    return read_weights(matrix, rows[::stride], Scratch()).astype(np.float64)
 
 
 class PackedMatrix:
     def __init__(self, matrix: Matrix, format: Format, conditioning: Conditioning | None) -> None:
-        self.matrix, self.format, self.inputs = matrix, format, matrix.inputs
+        self.matrix = matrix
+        self.format = format
+        self.inputs = matrix.inputs
+        self.size = matrix.size
         self.blocks = len(matrix.rows) // BLOCK
         self.words = BLOCK * self.inputs * np.dtype(format).itemsize // 4  # in one block
         self.resident: Panels | None = None
         self.products: Products | None = None  # they stand in for the panels
         self.wide = self  # for narrow codes, the same matrix with all 8 bits
-        self.input_channels = self._weight_channels = _NO_CHANNELS
+        self.input_channels = _NO_CHANNELS
+        self._weight_channels = _NO_CHANNELS
         self._mean_input = np.zeros(self.inputs, np.float32)
-        self._mean_row: np.ndarray | None = None
         if conditioning:
-            self._mean_input, gain = conditioning
-            # The unnormalised rotation of both sides multiplies a product by 64.
+            self._mean_input = conditioning.mean
+            gain = conditioning.gain
+            # The unnormalised Hadamard transform of both sides multiplies a product by 64.
             self.input_channels = np.array([gain, -self._mean_input * gain], np.float32)
             self._weight_channels = np.array([1 / (gain * BLOCK), 0 * gain], np.float32)
 
@@ -106,8 +114,9 @@ class PackedMatrix:
         self, codes: np.ndarray, terms: np.ndarray, blocks: range, scratch: Scratch, sink: int,
         out: np.ndarray, activation: int = IDENTITY, softcap: float = 0.0,
     ) -> None:  # fmt: skip
-        """Run the product kernel on rounded rows, for those blocks of outputs."""
-        start, stop = blocks.start, min(blocks.stop, self.blocks)
+        """Run the product kernel on quantized rows, for those blocks of outputs."""
+        start = blocks.start
+        stop = min(blocks.stop, self.blocks)
         slices: Iterable[Panels]
         if not self.resident:
             slices = self._slices(start, stop, scratch, quantize.round_rows)
@@ -122,36 +131,42 @@ class PackedMatrix:
                 sink, out,
             )  # fmt: skip
 
+    @cached_property
+    def _mean_row(self) -> np.ndarray:
+        """A softmax ignores what all rows have in common, and codes are finer without it."""
+        if self.matrix.logits:
+            return sample_weights(self.matrix).mean(axis=0).astype(np.float32)
+        return np.zeros(self.inputs, np.float32)
+
     def _slices(
-        self, start: int, stop: int, scratch: Scratch, round_rows: Rounding
+        self, start: int, stop: int, scratch: Scratch, quantizer: Quantizer
     ) -> Iterator[Panels]:
         count = max(1, _SLICE_WEIGHTS // (BLOCK * self.inputs))
         for block in range(start, stop, count):
-            yield self._pack(block * BLOCK, min(block + count, stop) * BLOCK, scratch, round_rows)
+            yield self._pack(block * BLOCK, min(block + count, stop) * BLOCK, scratch, quantizer)
 
-    def _pack(self, first: int, last: int, scratch: Scratch, round_rows: Rounding) -> Panels:
-        matrix, count = self.matrix, last - first
+    def _pack(self, first: int, last: int, scratch: Scratch, quantizer: Quantizer) -> Panels:
+        matrix = self.matrix
+        count = last - first
         weights = read_weights(matrix, matrix.rows[first:last], scratch)
         terms = np.zeros((3, count), np.float32)
         terms[quantize.BIAS] = matrix.bias[first:last]
         if matrix.logits or self.format().itemsize == 1:
-            if self._mean_row is None:
-                # The softmax ignores what all rows share, and rounding does better without it.
-                shared = sample_weights(matrix).mean(axis=0) if matrix.logits else 0
-                self._mean_row = np.full(self.inputs, shared, np.float32)
             quantize.centre_rows(weights, self._mean_row, self._mean_input, terms)
         codes = scratch.get("weight codes", count, self.inputs, self.format)
-        round_rows(weights, self._weight_channels, codes, terms)
-        if not np.isfinite(weights if self.format is np.float32 else terms[quantize.STEP]).all():
+        quantizer(weights, self._weight_channels, codes, terms)
+        # A row's scale is finite only if all its weights are. Float32 has no scales.
+        checked = weights if self.format is np.float32 else terms[quantize.STEP]
+        if not np.isfinite(checked).all():
             raise not_finite(" or ".join(tensor.name for tensor in matrix.tensors))
         words = scratch.get("panels", count // BLOCK, self.words, np.int32)
         quantize.arrange_panels(codes, terms, words)
         return Panels(first, words, terms.reshape(3, -1, BLOCK).swapaxes(0, 1).copy())
 
-    def packed_bytes(self, round_rows: Rounding = quantize.round_rows) -> Iterator[bytes]:
+    def packed_bytes(self, quantizer: Quantizer = quantize.round_rows) -> Iterator[bytes]:
         """The contents of `reside_in`'s memory, piece by piece."""
         terms = []
-        for panels in self._slices(0, self.blocks, Scratch(), round_rows):
+        for panels in self._slices(0, self.blocks, Scratch(), quantizer):
             terms.append(panels.terms.tobytes())
             yield panels.words.tobytes()
         yield from terms

@@ -15,6 +15,12 @@ def aligned_zeros(size: int) -> np.ndarray:
     return raw[start : start + size]
 
 
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
 class Scratch:
     def __init__(self) -> None:
         self._buffers: dict[str, np.ndarray] = {}
