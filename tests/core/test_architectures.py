@@ -47,8 +47,9 @@ def with_every_expert_used(tmp_path, source):
     experts = model.file.metadata.get(f"{architecture}.expert_count")
     if not experts:
         return TINY / source
-    settings = {f"{architecture}.expert_used_count": experts}
-    return edited(tmp_path / "m.gguf", source, settings)
+    metadata = model.file.metadata | {f"{architecture}.expert_used_count": experts}
+    tensors = {name: t.floats().reshape(t.shape) for name, t in model.file.tensors.items()}
+    return write_gguf(tmp_path / "m.gguf", metadata, tensors)
 
 
 @pytest.mark.parametrize("source", SOURCES)
