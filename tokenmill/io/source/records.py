@@ -7,6 +7,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -120,7 +121,7 @@ def _blame_other_kinds(values: Sequence[Any], expected: str, errors: list[str | 
 def table_of_records(
     records: Sequence[dict[str, Any]], errors: list[str | None], reading: Reading
 ) -> pa.Table:
-    names = list(dict.fromkeys(name for record in records for name in record))
+    names = list(dict.fromkeys(chain.from_iterable(records)))
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"it has more than {MAX_COLUMNS:,} columns")
     columns = {name: [record.get(name) for record in records] for name in names}

@@ -146,7 +146,8 @@ def bounded(text: str) -> str:
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
-    return map(bounded, iter(lambda: file.readline(MAX_ROW_BYTES), ""))
+    while line := file.readline(MAX_ROW_BYTES):
+        yield bounded(line)
 
 
 def batched(rows: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

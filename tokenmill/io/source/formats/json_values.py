@@ -5,8 +5,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, NamedTuple, TextIO
+from operator import itemgetter
+from typing import Any, TextIO
 
+import msgspec
 import pyarrow as pa
 
 from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
@@ -18,19 +20,18 @@ _BLOCK = 1 << 16
 _LONGEST_WORD = 16  # such as -Infinity or an escape, which the end of a block may cut
 _SPACE = re.compile(r"\s*")
 
-
-class _Row(NamedTuple):
-    value: Any
-    size: int
-    error: str | None = None
+# A value, its size in characters, and why it could not be read. A NamedTuple would take as long
+# to make as the line does to parse.
+_Row = tuple[Any, int, str | None]
 
 
 def read_json(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
     column = reading.column or "text"
-    for batch in batched(_rows(_Scanner(file), column), lambda row: row.size):
-        values = [row.value for row in batch]
-        records = [value if isinstance(value, dict) else {column: value} for value in values]
-        yield table_of_records(records, [row.error for row in batch], reading)
+    rows = _rows(_Scanner(file), column)
+    for batch in batched(rows, size_of=itemgetter(1)):
+        records = [value if isinstance(value, dict) else {column: value} for value, _, _ in batch]
+        errors = [error for _, _, error in batch]
+        yield table_of_records(records, errors, reading)
 
 
 def _rows(scanner: "_Scanner", column: str) -> Iterator[_Row]:
@@ -50,14 +51,25 @@ def _is_one_row(scanner: "_Scanner", column: str) -> bool:
 
 
 def _lines(lines: Iterable[str]) -> Iterator[_Row]:
+    # pyarrow.json is no use here: it reads strings as timestamps, and integers beside floats as
+    # floats, and one bad line spoils its whole block.
+    decode_strict_json = msgspec.json.Decoder().decode
     for line in lines:
-        if line.isspace():
-            continue
         try:
-            # Files that were joined with `cat` have a byte order mark each.
-            yield _Row(json.loads(line.removeprefix("\ufeff")), len(line))
-        except (ValueError, RecursionError) as error:
-            yield _Row({}, len(line), f"the line is not valid JSON ({error})")
+            yield decode_strict_json(line), len(line), None
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            if not line.isspace():
+                yield _unusual_line(line)
+
+
+def _unusual_line(line: str) -> _Row:
+    """Python's parser is slower, but it takes NaN and lone surrogates, and words the errors."""
+    try:
+        # Files that were joined with `cat` have a byte order mark each.
+        value = json.loads(line.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        return {}, len(line), f"the line is not valid JSON ({error})"
+    return value, len(line), None
 
 
 def _values(scanner: "_Scanner") -> Iterator[_Row]:
@@ -129,7 +141,7 @@ class _Scanner:
         value, end = self._decode()
         size = end - self._position
         self._position = end
-        return _Row(value, size)
+        return value, size, None
 
     def _decode(self, skipped: int = 0) -> tuple[Any, int]:
         """The next value and its end, reading on until all of it is in hand."""
