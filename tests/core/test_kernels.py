@@ -15,9 +15,9 @@ from support import contents, write_gguf
 
 import tokenmill
 from tokenmill.core.backends.cpu.gptq import Gptq
-from tokenmill.core.backends.cpu.kernels import gptq as compensation
+from tokenmill.core.backends.cpu.kernels import gptq as gptq_kernels
 from tokenmill.core.backends.cpu.kernels import linear, quantize, target
-from tokenmill.core.backends.cpu.kernels.memory import NARROW_STEPS
+from tokenmill.core.backends.cpu.kernels.formats import NARROW_UNITS
 from tokenmill.core.backends.cpu.ops import CpuOps
 from tokenmill.core.backends.cpu.packing import Conditioning, PackedMatrix, read_rows
 from tokenmill.core.backends.cpu.scratch import Scratch
@@ -41,7 +41,7 @@ ERRORS = {np.float32: 1e-6, np.int16: 1e-4, np.uint8: 6e-3, np.int8: 6e-3 * math
 
 
 def layer(tmp_path, weight, bias, format, gated=False, samples=None):
-    """With `samples` of its inputs, the weights are rounded with compensation."""
+    """With `samples` of its inputs, the weights are quantized by GPTQ."""
     metadata = {"general.architecture": "x", "x.embedding_length": 1}
     path = tmp_path / f"{len(os.listdir(tmp_path))}.gguf"
     write_gguf(path, metadata, {"w.weight": weight, "w.bias": bias})
@@ -104,11 +104,11 @@ def test_integer_sums_do_not_overflow_on_parallel_rows(tmp_path, format, width):
 @pytest.mark.parametrize("format", [np.uint8, np.int8])
 def test_byte_products_are_exact_on_whole_codes(format):
     random, get = np.random.default_rng(2), Scratch().get
-    units = np.resize(NARROW_STEPS if format is np.int8 else 1, 320)
+    units = np.resize(NARROW_UNITS if format is np.int8 else 1, 320)
     x, w = (random.integers(-(127 // units), 127 // units + 1, (n, 320)) * units for n in (13, 64))
     x[0], x[1], w[0], w[1] = 2 * (127 // units * units, -(127 // units) * units)
     weights, terms = get("weights", 64, 320, format), np.zeros((3, 64), np.float32)
-    terms[quantize.STEP] = 1
+    terms[quantize.SCALE] = 1
     quantize.store_rows(w.astype(np.float32), weights)
     quantize.arrange_panels(weights, terms, panels := get("panels", 1, 64 * 80, np.int32))
 
@@ -128,12 +128,12 @@ def test_byte_products_are_exact_on_whole_codes(format):
 def test_the_factor_of_the_moments_matches_float64():
     samples = np.random.default_rng(3).normal(size=(77, 192)).astype(np.float32)
     factor = np.zeros((3, 192, 64), np.float32)
-    compensation.factor_moments(samples.reshape(77, 3, 64).swapaxes(0, 1).copy(), 9.0, factor)
+    gptq_kernels.factor_moments(samples.reshape(77, 3, 64).swapaxes(0, 1).copy(), 9.0, factor)
     right = np.linalg.cholesky(samples.astype(float).T @ samples + 9 * np.eye(192)).T
     np.testing.assert_allclose(np.triu(np.hstack(factor)), right, atol=1e-4)
 
 
-def test_compensated_rounding_matches_a_slow_twin():
+def test_gptq_matches_a_slow_twin():
     random = np.random.default_rng(4)
     shares = np.triu(random.integers(-8, 9, (128, 128)) / 64, 1) + np.eye(128)  # sums are exact
     weights, units = random.integers(-2032, 2033, (128, 64)) / 16, np.repeat([1, 2], 64)
@@ -144,24 +144,24 @@ def test_compensated_rounding_matches_a_slow_twin():
     found, shares, units, errors = (
         a.astype(np.float32) for a in (weights[None], shares, units, weights)
     )
-    compensation.round_compensated(found, shares, units, errors)
+    gptq_kernels.quantize_weights(found, shares, units, errors)
     np.testing.assert_array_equal(found[0], right)
 
 
 @pytest.mark.parametrize("format", [np.uint8, np.int8])
-def test_compensation_removes_most_of_the_weights_error_on_new_inputs(tmp_path, format):
+def test_gptq_removes_most_of_the_weights_error_on_new_inputs(tmp_path, format):
     """Inputs lie in 16 directions of 256, so half of the error, the weights', can all but go."""
     random = np.random.default_rng(5)
     inputs = (random.normal(size=(600, 16)) @ random.normal(size=(16, 256))).astype(np.float32)
     weight = random.normal(size=(130, 256)).astype(np.float32)
-    plain, compensated = (
+    plain, with_gptq = (
         np.square(
             layer(tmp_path, weight, np.zeros(130), format, samples=samples)(inputs[300:])
             - inputs[300:].astype(float) @ weight.T
         ).mean()
         for samples in (None, inputs[:300])
     )
-    assert compensated < 0.6 * plain
+    assert with_gptq < 0.6 * plain
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenmill.core.backends.cpu.kernels import gptq as gptq_kernels
 from tokenmill.core.backends.cpu.kernels import quantize
-from tokenmill.core.backends.cpu.kernels.memory import NARROW_STEPS
+from tokenmill.core.backends.cpu.kernels.formats import NARROW_UNITS
 from tokenmill.core.backends.cpu.scratch import Scratch
 from tokenmill.core.shapes import BLOCK
 
@@ -18,14 +18,14 @@ class Gptq:
         tokens, width = inputs.shape
         blocks = width // BLOCK
         self._scratch = scratch
-        self._narrow_units = np.resize(NARROW_STEPS, width).astype(np.float32)
+        self._narrow_units = np.resize(NARROW_UNITS, width).astype(np.float32)
         # Coarse weights go last. They are then rounded first, and fine ones take up their errors.
         self._order = np.argsort(self._narrow_units, kind="stable")
 
         rotated = inputs.copy()
         terms = np.zeros((1, tokens), np.float32)
-        quantize.rotate_rows(rotated, channels, terms)
-        scales = terms[quantize.STEP]
+        quantize.hadamard_rows(rotated, channels, terms)
+        scales = terms[quantize.SCALE]
         rotated /= np.maximum(scales, np.median(scales))[:, None]  # no huge token decides all
         damping = _DAMPING * tokens * (np.square(rotated).mean(dtype=np.float64) + 1e-6)
 
@@ -44,14 +44,14 @@ class Gptq:
     ) -> None:
         """As the kernel that rounds to nearest, but it overwrites `weights`."""
         outputs, width = weights.shape
-        quantize.rotate_rows(weights, channels, terms)
-        weights /= terms[quantize.STEP, :, None]
+        quantize.hadamard_rows(weights, channels, terms)
+        weights /= terms[quantize.SCALE, :, None]
         columns = weights.reshape(-1, BLOCK, width).swapaxes(1, 2)  # [block, input, output]
         ordered = self._scratch.get("ordered", outputs, width).reshape(columns.shape)
         ordered[:] = columns[:, self._order]
         is_narrow = codes.dtype == np.int8
         units = self._narrow_units[self._order] if is_narrow else np.ones(width, np.float32)
         errors = self._scratch.get("errors", width, BLOCK)
-        gptq_kernels.round_compensated(ordered, self._feedback, units, errors)
+        gptq_kernels.quantize_weights(ordered, self._feedback, units, errors)
         columns[:, self._order] = ordered
         quantize.store_rows(weights, codes)

@@ -72,7 +72,7 @@ class CpuOps:
         rows = len(x) + linear.SPARE_ROWS
         codes = self.scratch.get("codes", rows, packed.inputs, packed.format)
         terms = self.scratch.get("terms", 2, 1 << rows.bit_length())
-        quantize.round_rows(x, packed.input_channels, codes, terms)
+        quantize.quantize_rows(x, packed.input_channels, codes, terms)
         return codes, terms
 
     def linear(
@@ -117,7 +117,7 @@ class CpuOps:
         weights = norm.affine if norm else _NO_ROWS
         epsilon = norm.epsilon if norm else 0.0
         rotated_heads = heads.count + heads.kv_count
-        row_kernels.rotate(qkv, rotated_heads, rows, table, weights, heads.size, epsilon)
+        row_kernels.apply_rope(qkv, rotated_heads, rows, table, weights, heads.size, epsilon)
         return qkv
 
     def attend(

@@ -119,7 +119,7 @@ class PackedMatrix:
         stop = min(blocks.stop, self.blocks)
         slices: Iterable[Panels]
         if not self.resident:
-            slices = self._slices(start, stop, scratch, quantize.round_rows)
+            slices = self._slices(start, stop, scratch, quantize.quantize_rows)
         elif stop - start == self.blocks:
             slices = (self.resident,)
         else:
@@ -156,14 +156,14 @@ class PackedMatrix:
         codes = scratch.get("weight codes", count, self.inputs, self.format)
         quantizer(weights, self._weight_channels, codes, terms)
         # A row's scale is finite only if all its weights are. Float32 has no scales.
-        checked = weights if self.format is np.float32 else terms[quantize.STEP]
+        checked = weights if self.format is np.float32 else terms[quantize.SCALE]
         if not np.isfinite(checked).all():
             raise not_finite(" or ".join(tensor.name for tensor in matrix.tensors))
         words = scratch.get("panels", count // BLOCK, self.words, np.int32)
         quantize.arrange_panels(codes, terms, words)
         return Panels(first, words, terms.reshape(3, -1, BLOCK).swapaxes(0, 1).copy())
 
-    def packed_bytes(self, quantizer: Quantizer = quantize.round_rows) -> Iterator[bytes]:
+    def packed_bytes(self, quantizer: Quantizer = quantize.quantize_rows) -> Iterator[bytes]:
         """The contents of `reside_in`'s memory, piece by piece."""
         terms = []
         for panels in self._slices(0, self.blocks, Scratch(), quantizer):

@@ -49,11 +49,16 @@ class _MachineCode(NullCache):
         self.dispatcher = dispatcher
 
     def load_overload(self, signature: Any, context: Any) -> CompileResult:
-        name, compiled = self.dispatcher.__name__, []
+        name = self.dispatcher.__name__
+        compiled: CompileResult | None = None
 
         def build() -> bytes:
-            compiled.append(self.dispatcher._compiler.compile(tuple(signature), None))
-            return bytes(serialize.dumps(compiled[0]._reduce()))
+            nonlocal compiled
+            compiled = self.dispatcher._compiler.compile(tuple(signature), None)
+            return bytes(serialize.dumps(compiled._reduce()))
 
-        code = cache.fetch_bytes("kernel", (name, str(signature), build_identity()), name, build)
-        return compiled[0] if compiled else CompileResult._rebuild(context, *pickle.loads(code))
+        key = (name, str(signature), build_identity())
+        code = cache.fetch_bytes("kernel", key, name, build)
+        if compiled is not None:
+            return compiled
+        return CompileResult._rebuild(context, *pickle.loads(code))

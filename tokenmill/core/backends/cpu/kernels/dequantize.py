@@ -21,27 +21,51 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     Ints,
     bits,
     from_bits,
-    splat,
+    int_zeros,
     to_floats,
     where,
 )
 
-F32, F16, Q4_0, Q8_0, Q4_K, Q5_K, Q6_K, BF16, MXFP4 = TYPES = 0, 1, 2, 8, 12, 13, 14, 30, 39
-UNIT = 32  # rows must be a multiple of this long
+# GGUF's numbers for them.
+F32 = 0
+F16 = 1
+Q4_0 = 2
+Q8_0 = 8
+Q4_K = 12
+Q5_K = 13
+Q6_K = 14
+BF16 = 30
+MXFP4 = 39
+TYPES = (F32, F16, Q4_0, Q8_0, Q4_K, Q5_K, Q6_K, BF16, MXFP4)
+
+UNIT = 32  # the values in a block; rows must be a multiple of this long
+_K_UNIT = 256  # the values in a block of a K type
+# The bytes in a block.
+_Q4_0_BYTES = 18
+_Q8_0_BYTES = 34
+_MXFP4_BYTES = 17
+_Q4_K_BYTES = 144
+_Q5_K_BYTES = 176
+_Q6_K_BYTES = 210
 
 
 @inline
-def _from_halves(half: Ints) -> Floats:
+def _from_float16(half: Ints) -> Floats:
     size = half & 0x7FFF
-    tiny = bits(to_floats(size) * 2.0**-24)
-    normal = (size << 13) + where(size < 0x7C00, size * 0 + (112 << 23), 224 << 23)
-    return from_bits(where(size < 0x400, tiny, normal) | (half & 0x8000) << 16)
+    denormal = bits(to_floats(size) * 2.0**-24)
+    widened = size << 13
+    # The exponents' biases differ by 112. Infinity and NaN need twice that, to stay all ones.
+    is_finite = size < 0x7C00
+    normal = widened + where(is_finite, int_zeros(16) + (112 << 23), 224 << 23)
+    unsigned = where(size < 0x400, denormal, normal)
+    sign = (half & 0x8000) << 16
+    return from_bits(unsigned | sign)
 
 
 @inline
-def _scale(block: Pointer) -> Floats:
-    """The float16 at `block`, in every lane."""
-    return _from_halves(bits(splat(0.0, 16)) + as_shorts(block)[0])
+def _float16_at(place: Pointer) -> Floats:
+    """In every lane."""
+    return _from_float16(int_zeros(16) + as_shorts(place)[0])
 
 
 @inline
@@ -50,43 +74,59 @@ def _signed(byte: Ints) -> Ints:
 
 
 @inline
-def _q4_or_q5_k(block: Pointer, out: Pointer, fifth_bits: bool) -> None:
-    scale, floor, packed = _scale(block), _scale(at(block, 2)), at(block, 4)
-    nibbles = at(block, 48 if fifth_bits else 16)
-    for i in range(8):
-        if i < 4:
-            step, low = packed[i] & 63, packed[i + 4] & 63
+def _q4_or_q5_k(block: Pointer, out: Pointer, has_fifth_bits: bool) -> None:
+    """Eight groups of 32 codes, each with a 6-bit scale and a 6-bit minimum."""
+    block_scale = _float16_at(block)
+    block_minimum = _float16_at(at(block, 2))
+    packed = at(block, 4)
+    nibbles = at(block, 48 if has_fifth_bits else 16)
+    for group in range(8):
+        if group < 4:
+            scale_code = packed[group] & 63
+            minimum_code = packed[group + 4] & 63
         else:
-            step = packed[i + 4] & 15 | packed[i - 4] >> 6 << 4
-            low = packed[i + 4] >> 4 | packed[i] >> 6 << 4
-        steps, lows = scale * np.int32(step), floor * np.int32(low)
+            scale_code = (packed[group + 4] & 15) | ((packed[group - 4] >> 6) << 4)
+            minimum_code = (packed[group + 4] >> 4) | ((packed[group] >> 6) << 4)
+        scale = block_scale * np.int32(scale_code)
+        minimum = block_minimum * np.int32(minimum_code)
         for j in range(0, 32, 16):
-            codes = load(nibbles, i // 2 * 32 + j, 16) >> i % 2 * 4 & 15
-            if fifth_bits:
-                codes = codes | (load(block, 16 + j, 16) >> i & 1) << 4
-            store(out, 32 * i + j, steps * to_floats(codes) - lows)
+            two_groups = load(nibbles, group // 2 * 32 + j, 16)
+            codes = (two_groups >> (group % 2 * 4)) & 15
+            if has_fifth_bits:
+                fifth_bits = (load(block, 16 + j, 16) >> group) & 1
+                codes = codes | (fifth_bits << 4)
+            store(out, 32 * group + j, scale * to_floats(codes) - minimum)
 
 
 @inline
 def _q6_k(block: Pointer, out: Pointer) -> None:
-    scale = _scale(at(block, 208))
-    for i in range(16):
-        half, quarter, j = i // 8, i % 8 // 2, i % 2 * 16
-        low = load(block, 64 * half + quarter % 2 * 32 + j, 16) >> quarter // 2 * 4 & 15
-        high = load(block, 128 + 32 * half + j, 16) >> 2 * quarter & 3
-        store(out, 16 * i, scale * np.int8(block[192 + i]) * to_floats((low | high << 4) - 32))
+    """Sixteen groups of 16 codes, each with an 8-bit scale."""
+    block_scale = _float16_at(at(block, 208))
+    for group in range(16):
+        half = group // 8
+        quarter = group % 8 // 2  # of that half
+        j = group % 2 * 16
+        nibbles = load(block, 64 * half + quarter % 2 * 32 + j, 16)
+        low_bits = (nibbles >> (quarter // 2 * 4)) & 15
+        high_bits = (load(block, 128 + 32 * half + j, 16) >> (2 * quarter)) & 3
+        scale = block_scale * np.int8(block[192 + group])
+        codes = low_bits | (high_bits << 4)
+        store(out, 16 * group, scale * to_floats(codes - 32))
 
 
 @inline
 def _mxfp4(block: Pointer, out: Pointer) -> None:
+    """A power of two, and 32 floats of 4 bits."""
     exponent = np.int32(block[0])
-    half_scale = 0x200000 << exponent if exponent < 2 else exponent - 1 << 23
+    # The bits of half the scale, which is denormal for the lowest two exponents.
+    half_scale = (0x200000 << exponent) if exponent < 2 else ((exponent - 1) << 23)
     for side in range(2):
-        codes = load(block, 1, 16) >> 4 * side
+        codes = load(block, 1, 16) >> (4 * side)
         size = codes & 7
         doubled = where(size < 5, size, where(size < 7, size * 2 - 4, 12))  # 0 1 2 3 4 6 8 12
-        values = to_floats(where(codes & 8 < 8, doubled, 0 - doubled))
-        store(out, 16 * side, values * from_bits(codes * 0 + half_scale))
+        is_positive = (codes & 8) < 8
+        values = to_floats(where(is_positive, doubled, 0 - doubled))
+        store(out, 16 * side, values * from_bits(int_zeros(16) + half_scale))
 
 
 @kernel
@@ -95,36 +135,37 @@ def unpack_rows(
 ) -> None:
     """out[places[i], :width] = row sources[i] of the raw tensor `data`."""
     for i in range(len(sources)):
-        raw, result = row(data, sources[i]), row(out, places[i])
+        raw = row(data, sources[i])
+        result = row(out, places[i])
         if kind == F32:
             for j in range(0, width, 16):
                 store(result, j, from_bits(load(as_words(raw), j, 16)))
         elif kind == F16:
             for j in range(0, width, 16):
-                store(result, j, _from_halves(load(as_shorts(raw), j, 16)))
+                store(result, j, _from_float16(load(as_shorts(raw), j, 16)))
         elif kind == BF16:
             for j in range(0, width, 16):
                 store(result, j, from_bits(load(as_shorts(raw), j, 16) << 16))
         elif kind == Q8_0:
             for j in range(0, width, 16):
-                block = at(raw, j // 32 * 34)
-                store(result, j, _scale(block) * to_floats(_signed(load(block, 2 + j % 32, 16))))
+                block = at(raw, j // UNIT * _Q8_0_BYTES)
+                scale = _float16_at(block)
+                codes = _signed(load(block, 2 + j % UNIT, 16))
+                store(result, j, scale * to_floats(codes))
         elif kind == Q4_0:
             for j in range(0, width, 16):
-                block = at(raw, j // 32 * 18)
-                store(
-                    result,
-                    j,
-                    _scale(block) * to_floats((load(block, 2, 16) >> j % 32 // 4 & 15) - 8),
-                )
+                block = at(raw, j // UNIT * _Q4_0_BYTES)
+                scale = _float16_at(block)
+                # The low nibbles hold the first 16 codes, and the high ones the rest.
+                codes = (load(block, 2, 16) >> (j % UNIT // 4)) & 15
+                store(result, j, scale * to_floats(codes - 8))
         elif kind == MXFP4:
-            for b in range(width // 32):
-                _mxfp4(at(raw, b * 17), at(result, b * 32))
+            for n in range(width // UNIT):
+                _mxfp4(at(raw, n * _MXFP4_BYTES), at(result, n * UNIT))
         elif kind == Q6_K:
-            for b in range(width // 256):
-                _q6_k(at(raw, b * 210), at(result, b * 256))
+            for n in range(width // _K_UNIT):
+                _q6_k(at(raw, n * _Q6_K_BYTES), at(result, n * _K_UNIT))
         else:
-            for b in range(width // 256):
-                _q4_or_q5_k(
-                    at(raw, b * (176 if kind == Q5_K else 144)), at(result, b * 256), kind == Q5_K
-                )
+            for n in range(width // _K_UNIT):
+                block_bytes = _Q5_K_BYTES if kind == Q5_K else _Q4_K_BYTES
+                _q4_or_q5_k(at(raw, n * block_bytes), at(result, n * _K_UNIT), kind == Q5_K)

@@ -8,40 +8,56 @@ from tokenmill.core.backends.cpu.kernels.vector import Floats, fma, maximum, spl
 
 # A row's state is [model, field, lane]. Each lane follows the columns that fall to it.
 FIELDS = 4
-TOP, TOP_COLUMN, MASS, EXCESS = (field * LANES for field in range(FIELDS))
-_SECOND = FIELDS * LANES
+MAX = 0  # the largest logit
+ARGMAX = LANES  # its column
+SUM = 2 * LANES  # of exp(logit - max)
+DIFFERENCE = 3 * LANES  # for the base model, the sum of exp(base - max) * (base - other)
+_OTHER_MODEL = FIELDS * LANES
 
 
 @inline
-def _raise_top(logits: Pointer, count: int, first_column: int, state: Pointer) -> Floats:
+def _update_max(logits: Pointer, count: int, first_column: int, state: Pointer) -> Floats:
     """Track the largest logit, and return the factor that brings old sums to it."""
-    before = top = load(state, TOP, LANES)
-    column = load(state, TOP_COLUMN, LANES)
+    old_max = load(state, MAX, LANES)
+    new_max = old_max
+    argmax = load(state, ARGMAX, LANES)
     for j in range(0, count, LANES):
         v = load(logits, j, LANES)
-        column, top = where(top < v, splat(first_column + j, LANES), column), maximum(v, top)
-    store(state, TOP, top)
-    store(state, TOP_COLUMN, column)
-    return exp2((before - top) * LOG2_E, FINE_EXP2)
+        argmax = where(new_max < v, splat(first_column + j, LANES), argmax)
+        new_max = maximum(v, new_max)
+    store(state, MAX, new_max)
+    store(state, ARGMAX, argmax)
+    return exp2((old_max - new_max) * LOG2_E, FINE_EXP2)
 
 
 @kernel
 def fold_logits(base: Array, other: Array, first_column: int, states: Array) -> None:
     """Add a slice to the sums of exp(base), exp(other) and exp(base) * (base - other)."""
     for i in range(len(base)):
-        p, q, count = row(base, i), row(other, i), base.shape[1]
-        mine, theirs = row(states, i), at(row(states, i), _SECOND)
-        kept, their_kept = (
-            _raise_top(p, count, first_column, mine),
-            _raise_top(q, count, first_column, theirs),
-        )
-        top, their_top = load(mine, TOP, LANES), load(theirs, TOP, LANES)
-        mass = their_mass = excess = splat(0.0, LANES)
+        base_logits = row(base, i)
+        other_logits = row(other, i)
+        count = base.shape[1]
+        base_state = row(states, i)
+        other_state = at(base_state, _OTHER_MODEL)
+        base_rescale = _update_max(base_logits, count, first_column, base_state)
+        other_rescale = _update_max(other_logits, count, first_column, other_state)
+        base_max = load(base_state, MAX, LANES)
+        other_max = load(other_state, MAX, LANES)
+
+        base_sum = splat(0.0, LANES)
+        other_sum = splat(0.0, LANES)
+        difference = splat(0.0, LANES)
         for j in range(0, count, LANES):
-            a, b = load(p, j, LANES), load(q, j, LANES)
-            odds = exp2((a - top) * LOG2_E, FINE_EXP2)
-            mass, excess = mass + odds, fma(odds, a - b, excess)
-            their_mass += exp2((b - their_top) * LOG2_E, FINE_EXP2)
-        store(mine, MASS, fma(load(mine, MASS, LANES), kept, mass))
-        store(mine, EXCESS, fma(load(mine, EXCESS, LANES), kept, excess))
-        store(theirs, MASS, fma(load(theirs, MASS, LANES), their_kept, their_mass))
+            base_logit = load(base_logits, j, LANES)
+            other_logit = load(other_logits, j, LANES)
+            weight = exp2((base_logit - base_max) * LOG2_E, FINE_EXP2)
+            base_sum += weight
+            difference = fma(weight, base_logit - other_logit, difference)
+            other_sum += exp2((other_logit - other_max) * LOG2_E, FINE_EXP2)
+
+        base_sum = fma(load(base_state, SUM, LANES), base_rescale, base_sum)
+        store(base_state, SUM, base_sum)
+        difference = fma(load(base_state, DIFFERENCE, LANES), base_rescale, difference)
+        store(base_state, DIFFERENCE, difference)
+        other_sum = fma(load(other_state, SUM, LANES), other_rescale, other_sum)
+        store(other_state, SUM, other_sum)

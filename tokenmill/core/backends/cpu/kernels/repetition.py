@@ -5,7 +5,7 @@ from tokenmill.core.backends.cpu.kernels.memory import Array
 
 
 @inline
-def _share_of_equal_pairs(ids: Array, start: int, length: int, counts: Array) -> float:
+def _fraction_of_equal_pairs(ids: Array, start: int, length: int, counts: Array) -> float:
     equal_pairs = 0
     for i in range(start, start + length):
         equal_pairs += counts[ids[i]]
@@ -18,12 +18,12 @@ def _share_of_equal_pairs(ids: Array, start: int, length: int, counts: Array) ->
 
 @kernel
 def measure_repetition(ids: Array, lengths: Array, opening: int, counts: Array, out: Array) -> None:
-    """out[s] = the share of equal pairs among sequence s's tokens, and among its first `opening`.
+    """out[s] = the fraction of equal pairs among sequence s's tokens, and its first `opening`.
 
     The sequences lie end to end in `ids`. `counts` holds a zero for every id, and is left so.
     """
     start = 0
     for s in range(len(lengths)):
-        out[s, 0] = _share_of_equal_pairs(ids, start, lengths[s], counts)
-        out[s, 1] = _share_of_equal_pairs(ids, start, min(lengths[s], opening), counts)
+        out[s, 0] = _fraction_of_equal_pairs(ids, start, lengths[s], counts)
+        out[s, 1] = _fraction_of_equal_pairs(ids, start, min(lengths[s], opening), counts)
         start += lengths[s]

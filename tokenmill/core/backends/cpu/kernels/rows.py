@@ -20,8 +20,8 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     lane_numbers,
     maximum,
     splat,
+    sum_of_lanes,
     to_floats,
-    total,
     where,
 )
 from tokenmill.core.shapes import BLOCK
@@ -29,7 +29,8 @@ from tokenmill.core.shapes import BLOCK
 # Rows of a norm's `affine`.
 WEIGHT, BIAS = range(2)
 _MOST_IN_GROUP = GROUP_FLOATS // BLOCK
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO = np.float32(0)
+_ONE = np.float32(1)
 
 
 @kernel
@@ -40,35 +41,38 @@ def normalize(
 
     `scales` [1, row] gets what each row was multiplied by.
     """
-    padded, count = x.shape[1], np.float32(width)
-    weight, bias = row(affine, WEIGHT), row(affine, BIAS)
+    padded = x.shape[1]
+    count = np.float32(width)
+    weight = row(affine, WEIGHT)
+    bias = row(affine, BIAS)
     in_last_block = lane_numbers(BLOCK) < width - (padded - BLOCK)
     means = stack_floats(_MOST_IN_GROUP)
     group = max(1, GROUP_FLOATS // padded)
     for first in range(0, len(x), group):
-        live, factors = min(group, len(x) - first), at(row(scales, 0), first)
-        for r in range(live):
+        rows = min(group, len(x) - first)
+        factors = at(row(scales, 0), first)
+        for r in range(rows):
             sums = splat(0.0, BLOCK)
             for j in range(0, padded if centre else 0, BLOCK):
                 sums += load(row(x, first + r), j, BLOCK)
-            means[r] = total(sums) / count
-        for r in range(live):
+            means[r] = sum_of_lanes(sums) / count
+
+        for r in range(rows):
             values = row(x, first + r)
             deviation = where(in_last_block, load(values, padded - BLOCK, BLOCK) - means[r], 0.0)
             squares = deviation * deviation
             for j in range(0, padded - BLOCK, BLOCK):
                 deviation = load(values, j, BLOCK) - means[r]
                 squares = fma(deviation, deviation, squares)
-            variance = total(squares) / count
+            variance = sum_of_lanes(squares) / count
             # Multiplying by 0 turns an overflow into NaN, which is reported, instead of zeros.
             factors[r] = _ONE / math.sqrt(variance + np.float32(epsilon)) + variance * _ZERO
-        for r in range(live):
-            values, result, mean, factor = (
-                row(x, first + r),
-                row(out, first + r),
-                means[r],
-                factors[r],
-            )
+
+        for r in range(rows):
+            values = row(x, first + r)
+            result = row(out, first + r)
+            mean = means[r]
+            factor = factors[r]
             for j in range(0, padded, BLOCK):
                 scaled = (load(values, j, BLOCK) - mean) * factor
                 store(result, j, fma(scaled, load(weight, j, BLOCK), load(bias, j, BLOCK)))
@@ -88,48 +92,57 @@ def add_rows(table: Array, rows: Array, scales: Array, affine: Array, out: Array
             for k in range(1, len(rows)):
                 sums += load(row(table, rows[k, i]), j, BLOCK)
             weight = load(row(affine, WEIGHT), j, BLOCK) * scales[0, i]
-            store(row(out, i), j, fma(to_floats(sums), weight, load(row(affine, BIAS), j, BLOCK)))
+            result = row(out, i)
+            values = to_floats(sums)
+            bias = load(row(affine, BIAS), j, BLOCK)
+            store(result, j, fma(values, weight, bias))
 
 
 @kernel
-def rotate(
-    qkv: Array, heads: int, positions: Array, turns: Array, norms: Array, size: int, epsilon: float
+def apply_rope(
+    qkv: Array, heads: int, positions: Array, table: Array, norms: Array, size: int, epsilon: float
 ) -> None:
     """Apply RoPE in place to the first `heads` heads, whose pairs lie half a head apart.
 
-    `turns` [position, width] holds cosines, then sines. If `norms` [heads, width] is not empty,
+    `table` [position, width] holds cosines, then sines. If `norms` [heads, width] is not empty,
     each head first gets an RMSNorm over its `size` real channels.
     """
-    width = turns.shape[1]
+    width = table.shape[1]
     half = width // 2
     for i in range(len(qkv)):
-        turn = row(turns, positions[i])
+        cos_and_sin = row(table, positions[i])
         for head in range(heads):
             x = at(row(qkv, i), head * width)
             if len(norms):
                 squares = splat(0.0, LANES)
                 for j in range(0, width, LANES):
-                    squares = fma(load(x, j, LANES), load(x, j, LANES), squares)
-                variance = total(squares) / np.float32(size)
-                factor = np.float32(1) / math.sqrt(variance + np.float32(epsilon))
+                    v = load(x, j, LANES)
+                    squares = fma(v, v, squares)
+                variance = sum_of_lanes(squares) / np.float32(size)
+                factor = _ONE / math.sqrt(variance + np.float32(epsilon))
                 for j in range(0, width, LANES):
                     store(x, j, load(x, j, LANES) * factor * load(row(norms, head), j, LANES))
+
             for j in range(0, half, LANES):
-                a, b = load(x, j, LANES), load(x, half + j, LANES)
-                cos, sin = load(turn, j, LANES), load(turn, half + j, LANES)
-                store(x, j, fma(b * -1.0, sin, a * cos))
-                store(x, half + j, fma(a, sin, b * cos))
+                first = load(x, j, LANES)
+                second = load(x, half + j, LANES)
+                cos = load(cos_and_sin, j, LANES)
+                sin = load(cos_and_sin, half + j, LANES)
+                store(x, j, fma(second * -1.0, sin, first * cos))
+                store(x, half + j, fma(first, sin, second * cos))
 
 
 @kernel
 def reduce_rows(x: Array, bounds: Array, largest: bool, out: Array) -> None:
     """out[s] = the mean, or the maximum, of the rows from bounds[s, 0] up to bounds[s, 1]."""
     for s in range(len(bounds)):
-        start, stop = bounds[s, 0], bounds[s, 1]
+        start = bounds[s, 0]
+        stop = bounds[s, 1]
         for j in range(0, x.shape[1], BLOCK):
             result = load(row(x, start), j, BLOCK)
             for i in range(start + 1, stop):
                 v = load(row(x, i), j, BLOCK)
+                # v * 0 keeps a NaN, which a maximum could drop.
                 result = fma(v, 0.0, maximum(v, result)) if largest else result + v
             store(row(out, s), j, result if largest else result / (stop - start))
 
@@ -143,4 +156,4 @@ def mean_squares(x: Array, bounds: Array, out: Array) -> None:
             for j in range(0, x.shape[1], BLOCK):
                 v = load(row(x, i), j, BLOCK)
                 squares = fma(v, v, squares)
-        out[s] = total(squares) / (bounds[s, 1] - bounds[s, 0])
+        out[s] = sum_of_lanes(squares) / (bounds[s, 1] - bounds[s, 0])

@@ -23,13 +23,22 @@ AVX512 = {"avx512f", "avx512bw"} <= _enabled
 AVX2 = "avx2" in _enabled
 VNNI = ("avx512vnni" if AVX512 else "avxvnni") in _enabled
 BYTES_ARE_FASTER = VNNI  # without its dot step, bytes are widened to 16 bits
-NATIVE_LANES = 16 if AVX512 else 8 if AVX2 else 4
+
+if AVX512:
+    NAME = "avx512"
+    NATIVE_LANES = 16
+elif AVX2:
+    NAME = "avx2"
+    NATIVE_LANES = 8
+else:
+    NAME = "generic"
+    NATIVE_LANES = 4
+if VNNI:
+    NAME += "-vnni"
 
 # Zen 5 has two vector pipes that add but cannot multiply. See `tile.py`.
 SPARE_ADDERS = AVX512 and VNNI and CPU == "znver5"
 NARROW_IS_FASTER = SPARE_ADDERS
-
-NAME = ("avx512" if AVX512 else "avx2" if AVX2 else "generic") + ("-vnni" if VNNI else "")
 
 
 class Tile(NamedTuple):
@@ -39,8 +48,9 @@ class Tile(NamedTuple):
     vectors: int
 
 
-# By number format. AVX-512 has 32 registers of 16 lanes, AVX2 16 of 8. Narrow codes, int8, take
-# two registers for each sum.
+# AVX-512 has 32 registers of 16 lanes, AVX2 16 of 8. A linear layer's tile depends on its number
+# format: narrow codes, int8, take two registers for each sum. In attention, the score tile
+# multiplies keys by queries, and the mix tile probabilities by values.
 if AVX512:
     LINEAR_TILES = {
         "float32": Tile(6, 4),
@@ -48,7 +58,8 @@ if AVX512:
         "uint8": Tile(6, 4),
         "int8": Tile(6, 2),
     }
-    SCORE_TILE, MIX_TILE = Tile(16, 1), Tile(8, 2)
+    SCORE_TILE = Tile(16, 1)
+    MIX_TILE = Tile(8, 2)
 elif AVX2:
     LINEAR_TILES = {
         "float32": Tile(6, 1),
@@ -56,7 +67,10 @@ elif AVX2:
         "uint8": Tile(6 if VNNI else 4, 1),
         "int8": Tile(2, 1),
     }
-    SCORE_TILE = MIX_TILE = Tile(4, 1)
+    SCORE_TILE = Tile(4, 1)
+    MIX_TILE = Tile(4, 1)
 else:
-    SCORE_TILE = MIX_TILE = Tile(4 if "neon" in _enabled else 2, 1)
-    LINEAR_TILES = dict.fromkeys(("float32", "int16", "uint8", "int8"), MIX_TILE)
+    _tile = Tile(4 if "neon" in _enabled else 2, 1)
+    LINEAR_TILES = dict.fromkeys(("float32", "int16", "uint8", "int8"), _tile)
+    SCORE_TILE = _tile
+    MIX_TILE = _tile

@@ -6,16 +6,18 @@ Where the CPU has spare adders, two steps can become one, by Winograd's identity
 
     x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1.
 
-The last two terms belong to a row and to a column alone, so they are computed once.
-Sums wrap modulo 2**32, so the result is exact, but the additions need a spare bit in each code.
+The last two terms, the pair products, belong to a row and to a column alone, so `offsets.py`
+computes them once. Sums wrap modulo 2**32, so the result is exact, but the additions need a spare
+bit in each code.
 
 - int16 codes have one. Two words in three are paired, which keeps every pipe busy.
-- Bytes have none. Narrow codes make one in two words of every four, by rounding those in double
-  steps. That costs 1.6 times the error, and a second set of sums, which count fourfold.
+- Bytes have none. Narrow codes make one in half of their words, by counting those in twos. That
+  costs 1.6 times the error, and a second set of sums.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -23,201 +25,242 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tokenmill.core.backends.cpu.kernels import target
-from tokenmill.core.backends.cpu.kernels.compiler import inline
-from tokenmill.core.backends.cpu.kernels.dot import DOTS, WORDS, add_codes, dot_step
-from tokenmill.core.backends.cpu.kernels.memory import (
-    Pointer,
-    address,
-    as_words,
-    by_format,
-    code_bytes,
-    is_narrow,
-    load,
-    store,
-    zero_codes,
-)
-from tokenmill.core.backends.cpu.kernels.target import LANES, LINEAR_TILES, NATIVE_LANES, Tile
-from tokenmill.core.backends.cpu.kernels.vector import (
+from tokenmill.core.backends.cpu.kernels.codegen import (
     F32,
     I32,
     I64,
-    Ints,
+    address,
     broadcast,
     emit,
-    lane_numbers,
-    neighbours,
+    filled,
     shuffle,
-    total,
-    where,
 )
+from tokenmill.core.backends.cpu.kernels.dot import DOTS, WORDS, add_codes
+from tokenmill.core.backends.cpu.kernels.formats import (
+    NARROW_PAIR_UNIT,
+    NARROW_PERIOD,
+    by_format,
+    code_bytes,
+)
+from tokenmill.core.backends.cpu.kernels.target import LANES, LINEAR_TILES, NATIVE_LANES, Tile
 from tokenmill.core.shapes import BLOCK
 
-_TRIPLES = 3 * LANES  # in a linear layer, int16 pairs cover whole groups of this many words
+PAIRS_INT16 = target.SPARE_ADDERS
+INT16_PERIOD = 3  # words: a pair, and a plain one
+INT16_GROUP = INT16_PERIOD * LANES  # in a linear layer, pairs cover whole groups of this many words
 _FEWEST_WORTH_PAIRING = 12  # words, where a tile has to find its own pair products
 
-_PAIRED = {"float32": 0, "int16": int(target.SPARE_ADDERS), "uint8": 0, "int8": 1}
+# A slot is the place of one register of sums. LLVM keeps them all in registers.
+Slots = list[ir.Value]
 
-Slots = list[list[ir.Value]]  # a sum's place, for each row and each vector of columns
+
+class _Operands(NamedTuple):
+    """sums[r, c] += x[r * x_row_stride + k * x_stride] . w[k * w_stride + c], for k < depth."""
+
+    x: ir.Value
+    x_row_stride: ir.Value
+    x_stride: ir.Value
+    w: ir.Value
+    w_stride: ir.Value
+    depth: ir.Value
 
 
-class _Writer:
-    """Writes the code of one tile."""
+class _TileWriter:
+    """Writes the code of one tile. Strides and positions count words."""
 
-    def __init__(self, b: ir.IRBuilder, tile: Tile, size: int, *operands: ir.Value) -> None:
-        self.b, self.tile, self.size = b, tile, size
-        x, self.x_row, self.x_step, w, self.w_step, self.steps = operands
-        self.x, self.w = b.bitcast(x, I32.as_pointer()), b.bitcast(w, I32.as_pointer())
-        self.kind = ir.VectorType(F32 if size == 4 else I32, NATIVE_LANES)
-        self.columns = range(0, tile.vectors * LANES, NATIVE_LANES)
-        self.sums, self.coarse = self.zeros(tile.rows), self.zeros(tile.rows)
+    def __init__(self, b: ir.IRBuilder, tile: Tile, size: int, operands: _Operands) -> None:
+        self.b = b
+        self.size = size  # of a code, in bytes
+        self.operands = operands
+        self.x = b.bitcast(operands.x, I32.as_pointer())
+        self.w = b.bitcast(operands.w, I32.as_pointer())
+        self.sum_type = ir.VectorType(F32 if size == 4 else I32, NATIVE_LANES)
+        self.columns = range(0, tile.vectors * LANES, NATIVE_LANES)  # where each register begins
+        self.sums = [self.new_slots() for _ in range(tile.rows)]
+        self.narrow_pair_sums = [self.new_slots() for _ in range(tile.rows)]
 
-    def zeros(self, rows: int) -> Slots:
-        return [
-            [cgutils.alloca_once_value(self.b, self.kind(None)) for _ in self.columns]
-            for _ in range(rows)
-        ]
+    def new_slots(self) -> Slots:
+        """A row of sums, at zero."""
+        return [cgutils.alloca_once_value(self.b, self.sum_type(None)) for _ in self.columns]
 
-    def word(self, r: int, k: ir.Value) -> ir.Value:
+    @contextmanager
+    def loop(self, start: ir.Value, stop: ir.Value, period: int) -> Iterator[ir.Value]:
+        with cgutils.for_range_slice(self.b, start, stop, I64(period)) as (k, _):
+            yield k
+
+    def round_down(self, count: ir.Value, multiple: int) -> ir.Value:
+        return self.b.sub(count, self.b.urem(count, I64(multiple)))
+
+    def load_words(self, base: ir.Value, offset: ir.Value) -> ir.Value:
+        return self.b.load(address(self.b, base, offset, WORDS), align=4)
+
+    def row_word(self, r: int, k: ir.Value) -> ir.Value:
+        """Word k of row r, in every lane."""
         b = self.b
-        offset = b.add(b.mul(I64(r), self.x_row), b.mul(k, self.x_step))
+        row_start = b.mul(I64(r), self.operands.x_row_stride)
+        offset = b.add(row_start, b.mul(k, self.operands.x_stride))
         return broadcast(b, b.load(b.gep(self.x, [offset])), NATIVE_LANES)
 
-    def vector(self, base: ir.Value, step: ir.Value, k: ir.Value, first: int) -> ir.Value:
-        b = self.b
-        return b.load(address(b, base, b.add(b.mul(k, step), I64(first)), WORDS), align=4)
-
     def panel_row(self, k: ir.Value) -> list[ir.Value]:
-        return [self.vector(self.w, self.w_step, k, c) for c in self.columns]
+        """Word k of every column."""
+        b = self.b
+        registers = []
+        for column in self.columns:
+            offset = b.add(b.mul(k, self.operands.w_stride), I64(column))
+            registers.append(self.load_words(self.w, offset))
+        return registers
 
     def add_product(self, slot: ir.Value, x: ir.Value, w: ir.Value) -> None:
-        self.b.store(DOTS[self.size](self.b, self.b.load(slot), x, w), slot)
+        dot = DOTS[self.size]
+        self.b.store(dot(self.b, self.b.load(slot), x, w), slot)
 
-    def step(self, k: ir.Value) -> None:
+    def plain_step(self, k: ir.Value) -> None:
         weights = self.panel_row(k)
-        for r, row_sums in enumerate(self.sums):
-            x0 = self.word(r, k)
-            for slot, w0 in zip(row_sums, weights, strict=True):
-                self.add_product(slot, x0, w0)
+        for r, slots in enumerate(self.sums):
+            x = self.row_word(r, k)
+            for slot, w in zip(slots, weights, strict=True):
+                self.add_product(slot, x, w)
 
-    def paired_steps(self, k: ir.Value, period: int, paired_sums: Slots) -> None:
+    def paired_steps(self, k: ir.Value, period: int, pair_sums: list[Slots]) -> None:
         """Words k and k + 1 in one step, and the rest of the period plainly."""
-        b, following = self.b, self.b.add(k, I64(1))
-        first, second = self.panel_row(k), self.panel_row(following)
-        for r, row_sums in enumerate(paired_sums):
-            x0, x1 = self.word(r, k), self.word(r, following)
-            for slot, w0, w1 in zip(row_sums, first, second, strict=True):
-                left, right = add_codes(b, x0, w1, self.size), add_codes(b, x1, w0, self.size)
+        b = self.b
+        next_k = b.add(k, I64(1))
+        first_weights = self.panel_row(k)
+        second_weights = self.panel_row(next_k)
+        for r, slots in enumerate(pair_sums):
+            x0 = self.row_word(r, k)
+            x1 = self.row_word(r, next_k)
+            for slot, w0, w1 in zip(slots, first_weights, second_weights, strict=True):
+                left = add_codes(b, x0, w1, self.size)
+                right = add_codes(b, x1, w0, self.size)
                 self.add_product(slot, left, right)
         for plain in range(2, period):
-            self.step(b.add(k, I64(plain)))
+            self.plain_step(b.add(k, I64(plain)))
 
-    def adjust(self, change: Callable[[ir.Value, int, int], ir.Value]) -> None:
-        for r, row_sums in enumerate(self.sums):
-            for c, slot in enumerate(row_sums):
-                self.b.store(change(self.b.load(slot), r, c), slot)
+    def start_at_column_offsets(self, offsets: ir.Value) -> None:
+        starts = [self.load_words(offsets, I64(column)) for column in self.columns]
+        for slots in self.sums:
+            for slot, start in zip(slots, starts, strict=True):
+                self.b.store(start, slot)
 
-    def begin_at(self, column_offsets: ir.Value, row_offsets: ir.Value, format: str) -> None:
-        """Start the sums at what takes out the zero point and the pair products."""
-        b, zero = self.b, I64(0)
-        if format == "uint8" or _PAIRED[format]:
-            starts = [self.vector(column_offsets, zero, zero, c) for c in self.columns]
-            self.adjust(lambda _, r, c: starts[c])
-        for r in range(self.tile.rows if _PAIRED[format] else 0):
-            start = broadcast(b, b.load(b.gep(row_offsets, [I64(r)])), NATIVE_LANES)
-            for slot in (self.coarse if format == "int8" else self.sums)[r]:
-                b.store(b.add(b.load(slot), start), slot)
-
-    def plain(self, start: ir.Value) -> None:
-        with cgutils.for_range_slice(self.b, start, self.steps, I64(1)) as (k, _):
-            self.step(k)
-
-    def narrow(self) -> None:
-        b, coarse, four = self.b, self.coarse, WORDS([4] * NATIVE_LANES)
-        with cgutils.for_range_slice(b, I64(0), self.steps, I64(4)) as (k, _):
-            self.paired_steps(k, 4, coarse)
-        self.adjust(lambda value, r, c: b.add(value, b.mul(b.load(coarse[r][c]), four)))
-
-    def triples(self) -> None:
+    def add_row_offsets(self, offsets: ir.Value, sums: list[Slots]) -> None:
         b = self.b
-        paired = b.sub(self.steps, b.urem(self.steps, I64(_TRIPLES)))
-        with cgutils.for_range_slice(b, I64(0), paired, I64(3)) as (k, _):
-            self.paired_steps(k, 3, self.sums)
-        self.plain(paired)
+        for r, slots in enumerate(sums):
+            offset = broadcast(b, b.load(b.gep(offsets, [I64(r)])), NATIVE_LANES)
+            for slot in slots:
+                b.store(b.add(b.load(slot), offset), slot)
 
-    def corrected_triples(self) -> None:
+    def plain_loop(self, start: ir.Value) -> None:
+        with self.loop(start, self.operands.depth, 1) as k:
+            self.plain_step(k)
+
+    def narrow_loop(self) -> None:
+        b = self.b
+        with self.loop(I64(0), self.operands.depth, NARROW_PERIOD) as k:
+            self.paired_steps(k, NARROW_PERIOD, self.narrow_pair_sums)
+        unit = filled(WORDS, NARROW_PAIR_UNIT)
+        for slots, pair_slots in zip(self.sums, self.narrow_pair_sums, strict=True):
+            for slot, pair_slot in zip(slots, pair_slots, strict=True):
+                b.store(b.add(b.load(slot), b.mul(b.load(pair_slot), unit)), slot)
+
+    def paired_int16_loop(self) -> None:
+        """For sums whose offsets take out the pair products."""
+        paired_depth = self.round_down(self.operands.depth, INT16_GROUP)
+        with self.loop(I64(0), paired_depth, INT16_PERIOD) as k:
+            self.paired_steps(k, INT16_PERIOD, self.sums)
+        self.plain_loop(paired_depth)
+
+    def corrected_int16_loop(self) -> None:
         """Finds the pair products and takes them out. The rows of x must lie side by side."""
         b = self.b
-        worth_it = b.icmp_signed(">=", self.steps, I64(_FEWEST_WORTH_PAIRING))
-        paired = b.select(worth_it, b.sub(self.steps, b.urem(self.steps, I64(3))), I64(0))
-        with b.if_then(worth_it):
-            of_columns, (of_rows, *_) = self.zeros(2)
-            with cgutils.for_range_slice(b, I64(0), paired, I64(3)) as (k, _):
-                pair = k, b.add(k, I64(1))
-                self.add_product(of_rows, *(self.vector(self.x, self.x_step, i, 0) for i in pair))
-                for slot, *weights in zip(of_columns, *map(self.panel_row, pair), strict=True):
-                    self.add_product(slot, *weights)
-                self.paired_steps(k, 3, self.sums)
-            rows = b.load(of_rows)
-            self.adjust(
-                lambda value, r, c: b.sub(
-                    b.sub(value, b.load(of_columns[c])), shuffle(b, rows, rows, [r] * NATIVE_LANES)
-                )
-            )
-        self.plain(paired)
+        depth = self.operands.depth
+        worth_pairing = b.icmp_signed(">=", depth, I64(_FEWEST_WORTH_PAIRING))
+        paired_depth = b.select(worth_pairing, self.round_down(depth, INT16_PERIOD), I64(0))
+        with b.if_then(worth_pairing):
+            of_columns = self.new_slots()
+            of_rows = self.new_slots()[0]  # a lane for each row
+            with self.loop(I64(0), paired_depth, INT16_PERIOD) as k:
+                self.add_pair_products(k, of_rows, of_columns)
+                self.paired_steps(k, INT16_PERIOD, self.sums)
+            self.subtract_pair_products(of_rows, of_columns)
+        self.plain_loop(paired_depth)
 
-    def store(self, out: ir.Value, out_width: ir.Value) -> None:
+    def add_pair_products(self, k: ir.Value, of_rows: ir.Value, of_columns: Slots) -> None:
         b = self.b
-        for r, row_sums in enumerate(self.sums):
-            for c, slot in zip(self.columns, row_sums, strict=True):
-                offset = b.add(b.mul(I64(r), out_width), I64(c))
-                b.store(b.load(slot), address(b, out, offset, self.kind), align=4)
+        next_k = b.add(k, I64(1))
+        x0 = self.load_words(self.x, b.mul(k, self.operands.x_stride))
+        x1 = self.load_words(self.x, b.mul(next_k, self.operands.x_stride))
+        self.add_product(of_rows, x0, x1)
+        for slot, w0, w1 in zip(of_columns, self.panel_row(k), self.panel_row(next_k), strict=True):
+            self.add_product(slot, w0, w1)
+
+    def subtract_pair_products(self, of_rows: ir.Value, of_columns: Slots) -> None:
+        b = self.b
+        rows = b.load(of_rows)
+        for r, slots in enumerate(self.sums):
+            for slot, of_column in zip(slots, of_columns, strict=True):
+                sums = b.sub(b.load(slot), b.load(of_column))
+                of_row = shuffle(b, rows, rows, [r] * NATIVE_LANES)
+                b.store(b.sub(sums, of_row), slot)
+
+    def store(self, out: ir.Value, out_stride: ir.Value) -> None:
+        b = self.b
+        for r, slots in enumerate(self.sums):
+            for column, slot in zip(self.columns, slots, strict=True):
+                offset = b.add(b.mul(I64(r), out_stride), I64(column))
+                b.store(b.load(slot), address(b, out, offset, self.sum_type), align=4)
 
 
-def _linear_product(divisor: int) -> Any:
+def _linear_product(row_divisor: int) -> Any:
     @intrinsic
     def product(
-        _: Any, out: Any, x: Any, panel: Any, steps: Any, column_offsets: Any, row_offsets: Any
+        _: Any, out: Any, x: Any, panel: Any, depth: Any, column_offsets: Any, row_offsets: Any
     ) -> Any:
-        """out [row, 64] = x [row, steps] . panel [steps, column], in words, with the offsets."""
+        """out [row, 64] = x [row, depth] . panel [depth, column], in words, with the offsets."""
         format = x.dtype.name
-        tile = Tile(LINEAR_TILES[format].rows // divisor, LINEAR_TILES[format].vectors)
+        size = code_bytes(x)
+        whole_tile = LINEAR_TILES[format]
+        tile = Tile(whole_tile.rows // row_divisor, whole_tile.vectors)
 
         def body(b: ir.IRBuilder, *values: ir.Value) -> None:
-            place, rows, columns, count, *offsets = values
-            across = I64(tile.vectors * LANES)
-            writer = _Writer(b, tile, code_bytes(x), rows, count, I64(1), columns, across, count)
-            writer.begin_at(offsets[0], offsets[1], format)
+            out, x, panel, depth, column_offsets, row_offsets = values
+            operands = _Operands(x, depth, I64(1), panel, I64(tile.vectors * LANES), depth)
+            writer = _TileWriter(b, tile, size, operands)
             if format == "int8":
-                writer.narrow()
-            elif _PAIRED[format]:
-                writer.triples()
+                writer.start_at_column_offsets(column_offsets)
+                writer.add_row_offsets(row_offsets, writer.narrow_pair_sums)
+                writer.narrow_loop()
+            elif format == "int16" and PAIRS_INT16:
+                writer.start_at_column_offsets(column_offsets)
+                writer.add_row_offsets(row_offsets, writer.sums)
+                writer.paired_int16_loop()
+            elif format == "uint8":
+                writer.start_at_column_offsets(column_offsets)
+                writer.plain_loop(I64(0))
             else:
-                writer.plain(I64(0))
-            writer.store(place, I64(BLOCK))
+                writer.plain_loop(I64(0))
+            writer.store(out, I64(BLOCK))
 
         return emit(types.none, (out, x, panel, types.int64, column_offsets, row_offsets), body)
 
     return product
 
 
-def _strided_product(tile: Tile, pair_shorts: bool) -> Any:
+def _strided_product(tile: Tile, pair_int16: bool) -> Any:
     @intrinsic
     def product(
-        _: Any, out: Any, out_width: Any, x: Any, x_row: Any, x_step: Any, w: Any, w_step: Any,
-        steps: Any,
+        _: Any, out: Any, out_stride: Any, x: Any, x_row_stride: Any, x_stride: Any, w: Any,
+        w_stride: Any, depth: Any,
     ) -> Any:  # fmt: skip
-        """out[r * out_width + c] = sum over k of x[r * x_row + k * x_step] . w[k * w_step + c]
+        """out[r * out_stride + c] = the sums that `_Operands` describes. Strides count words."""
 
-        All strides count words.
-        """
-
-        def body(b: ir.IRBuilder, place: ir.Value, width: ir.Value, *operands: ir.Value) -> None:
-            writer = _Writer(b, tile, code_bytes(x), *operands)
-            if pair_shorts and x.dtype == types.int16:
-                writer.corrected_triples()
+        def body(b: ir.IRBuilder, out: ir.Value, out_stride: ir.Value, *values: ir.Value) -> None:
+            writer = _TileWriter(b, tile, code_bytes(x), _Operands(*values))
+            if pair_int16 and x.dtype == types.int16:
+                writer.corrected_int16_loop()
             else:
-                writer.plain(I64(0))
-            writer.store(place, width)
+                writer.plain_loop(I64(0))
+            writer.store(out, out_stride)
 
         index = types.int64
         return emit(types.none, (out, index, x, index, index, w, index, index), body)
@@ -225,51 +268,10 @@ def _strided_product(tile: Tile, pair_shorts: bool) -> Any:
     return product
 
 
-linear_tile, half_tile = _linear_product(1), _linear_product(2)
-score_tile = _strided_product(target.SCORE_TILE, pair_shorts=False)
-mix_tile = _strided_product(target.MIX_TILE, pair_shorts=target.SPARE_ADDERS)
+linear_tile = _linear_product(row_divisor=1)
+half_tile = _linear_product(row_divisor=2)
+score_tile = _strided_product(target.SCORE_TILE, pair_int16=False)
+mix_tile = _strided_product(target.MIX_TILE, pair_int16=PAIRS_INT16)
 
 tile_rows = by_format(**{name: tile.rows for name, tile in LINEAR_TILES.items()})
 panel_width = by_format(**{name: tile.vectors * LANES for name, tile in LINEAR_TILES.items()})
-uses_pairs = by_format(**_PAIRED)
-
-
-@inline
-def short_offset(codes: Pointer, steps: int) -> int:
-    """Minus the pair products of a row of int16. Reads one word past it."""
-    words, lanes = as_words(codes), lane_numbers(LANES)
-    sums = lanes * 0
-    for group in range(0, steps - steps % _TRIPLES, _TRIPLES):
-        for start in range(0, _TRIPLES, LANES):
-            firsts = where((lanes + start) % 3 < 1, load(words, group + start, LANES), 0)
-            sums = dot_step(sums, firsts, load(words, group + start + 1, LANES), codes)
-    return -total(sums)
-
-
-@inline
-def add_narrow_pairs(sums: Ints, codes: Pointer) -> Ints:
-    """Take in a block of narrow codes, for `narrow_offset`."""
-    words = load(as_words(codes), 0, LANES)
-    return dot_step(sums, words, neighbours(words), codes)
-
-
-@inline
-def narrow_offset(sums: Ints) -> int:
-    """Minus the pair products of a row of narrow codes, in double steps."""
-    return -total(where(lane_numbers(LANES) % 4 < 1, sums, 0))
-
-
-@inline
-def sign_bytes(codes: Pointer, steps: int) -> int:
-    """Make a row of weights signed. Returns minus its sum with a row of zeros."""
-    words, lanes, zeros = as_words(codes), lane_numbers(LANES), zero_codes(codes)
-    sums, paired = lanes * 0, lanes * 0
-    for k in range(0, steps, LANES):
-        signed = load(words, k, LANES) ^ zeros
-        store(words, k, signed)
-        sums = dot_step(sums, zeros, signed, codes)
-        if is_narrow(codes):
-            paired = dot_step(paired, neighbours(signed) ^ zeros, signed, codes)
-    if is_narrow(codes):
-        return 4 * narrow_offset(paired) - total(where(lanes % 4 < 1, 0, sums))
-    return -total(sums)

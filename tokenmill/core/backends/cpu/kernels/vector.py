@@ -6,7 +6,7 @@ only on the order written in the kernel.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -14,21 +14,35 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from tokenmill.core.backends.cpu.kernels.codegen import (
+    BOOL,
+    F32,
+    I32,
+    Emitter,
+    broadcast,
+    call,
+    call_lanewise,
+    emit,
+    filled,
+    for_each_register,
+    shuffle,
+    split,
+)
 from tokenmill.core.backends.cpu.kernels.target import AVX2, AVX512, LANES, NATIVE_LANES
 
 Floats: TypeAlias = Any
 Ints: TypeAlias = Any
-Emitter: TypeAlias = Callable[..., ir.Value]
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 # Adding this to a float leaves its nearest integer in the low bits.
 ROUNDER = 1.5 * 2**23
-_ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
+_MANTISSA_BITS = 23
+_ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: BOOL}
 
 
 class Vector(types.Type):
     def __init__(self, dtype: types.Type, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
+        self.dtype = dtype
+        self.lanes = lanes
         self.llvm = ir.VectorType(_ELEMENTS[dtype], lanes)
         super().__init__(f"Vector({dtype}, {lanes})")
 
@@ -39,92 +53,74 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def emit(result: types.Type, arguments: Sequence[types.Type], body: Emitter) -> Any:
-    """What an `@intrinsic` returns, for a `body(builder, *values)` that writes LLVM code."""
+def _lanewise(arguments: Sequence[types.Type], body: Emitter, dtype: types.Type = None) -> Any:
+    """As `emit`, with every scalar cast and broadcast to the type of the last vector."""
+    vectors = [argument for argument in arguments if isinstance(argument, Vector)]
+    vector = vectors[-1]
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-        value = body(builder, *values)
-        return context.get_dummy_value() if result is types.none else value
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+        operands = []
+        for kind, value in zip(arguments, values, strict=True):
+            if isinstance(kind, Vector):
+                operands.append(value)
+            else:
+                scalar = context.cast(b, value, kind, vector.dtype)
+                operands.append(broadcast(b, scalar, vector.lanes))
+        return body(b, *operands)
 
+    result = Vector(dtype or vector.dtype, vector.lanes)
     return result(*arguments), generate
 
 
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+def _less(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    compare = b.fcmp_ordered if x.type.element == F32 else b.icmp_signed
+    return compare("<", x, y)
 
 
-def call_lanewise(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
-    kind = values[0].type
-    suffix = f"v{kind.count}{'f32' if kind.element == F32 else 'i32'}"
-    return call(builder, f"llvm.{name}.{suffix}", kind, *values)
+def _instruction(for_floats: Emitter, for_ints: Emitter) -> Emitter:
+    def body(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+        instruction = for_floats if x.type.element == F32 else for_ints
+        return instruction(b, x, y)
 
-
-def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
-    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
-
-
-def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
-    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, I32(0))
-    return shuffle(builder, first, first, [0] * lanes)
-
-
-def _lanewise(arguments: Sequence[types.Type], body: Emitter, dtype: types.Type = None) -> Any:
-    """As `emit`, with every scalar cast and broadcast to the type of the last vector."""
-    vector = [argument for argument in arguments if isinstance(argument, Vector)][-1]
-
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-        operands = [
-            value
-            if isinstance(kind, Vector)
-            else broadcast(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
-            for kind, value in zip(arguments, values, strict=True)
-        ]
-        return body(builder, *operands)
-
-    return Vector(dtype or vector.dtype, vector.lanes)(*arguments), generate
-
-
-def _less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    compare = builder.fcmp_ordered if a.type.element == F32 else builder.icmp_signed
-    return compare("<", a, b)
-
-
-def _instruction(for_floats: str, for_ints: str) -> Emitter:
-    return lambda b, x, y: getattr(b, for_floats if x.type.element == F32 else for_ints)(x, y)
+    return body
 
 
 def _define_operator(symbol: Any, body: Emitter, dtype: types.Type = None) -> None:
     @type_callable(symbol)
     def _result_type(_: Any) -> Any:
-        def typer(a, b):  # type: ignore[no-untyped-def]  # numba compares bare signatures
-            if isinstance(a, Vector) or isinstance(b, Vector):
-                return _lanewise((a, b), body, dtype)[0].return_type
-            return None
+        def typer(x, y):  # type: ignore[no-untyped-def]  # numba compares bare signatures
+            if not isinstance(x, Vector) and not isinstance(y, Vector):
+                return None
+            signature, _ = _lanewise((x, y), body, dtype)
+            return signature.return_type
 
         return typer
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return _lanewise(signature.args, body, dtype)[1](context, builder, signature, values)
+    def lower(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        _, generate = _lanewise(signature.args, body, dtype)
+        return generate(context, b, signature, values)
 
     for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(symbol, *operands)(lower)
 
 
-for _symbols, _body in {
-    (operator.add, operator.iadd): _instruction("fadd", "add"),
-    (operator.sub, operator.isub): _instruction("fsub", "sub"),
-    (operator.mul, operator.imul): _instruction("fmul", "mul"),
-    (operator.truediv,): _instruction("fdiv", "sdiv"),
-    (operator.mod,): _instruction("frem", "urem"),
-    (operator.and_,): ir.IRBuilder.and_,
-    (operator.xor,): ir.IRBuilder.xor,
-    (operator.or_,): ir.IRBuilder.or_,
-    (operator.lshift,): ir.IRBuilder.shl,
-    (operator.rshift,): ir.IRBuilder.lshr,
-}.items():
-    for _symbol in _symbols:
-        _define_operator(_symbol, _body)
+_add = _instruction(ir.IRBuilder.fadd, ir.IRBuilder.add)
+_subtract = _instruction(ir.IRBuilder.fsub, ir.IRBuilder.sub)
+_multiply = _instruction(ir.IRBuilder.fmul, ir.IRBuilder.mul)
+
+_define_operator(operator.add, _add)
+_define_operator(operator.iadd, _add)
+_define_operator(operator.sub, _subtract)
+_define_operator(operator.isub, _subtract)
+_define_operator(operator.mul, _multiply)
+_define_operator(operator.imul, _multiply)
+_define_operator(operator.truediv, _instruction(ir.IRBuilder.fdiv, ir.IRBuilder.sdiv))
+_define_operator(operator.mod, _instruction(ir.IRBuilder.frem, ir.IRBuilder.urem))
+_define_operator(operator.and_, ir.IRBuilder.and_)
+_define_operator(operator.xor, ir.IRBuilder.xor)
+_define_operator(operator.or_, ir.IRBuilder.or_)
+_define_operator(operator.lshift, ir.IRBuilder.shl)
+_define_operator(operator.rshift, ir.IRBuilder.lshr)
 _define_operator(operator.lt, _less, types.boolean)
 
 
@@ -136,51 +132,57 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
+def int_zeros(_: Any, lanes: Any) -> Any:
+    vector = Vector(types.int32, lanes.literal_value)
+    return emit(vector, (lanes,), lambda *_: filled(vector.llvm, 0))
+
+
+@intrinsic(prefer_literal=True)
 def lane_numbers(_: Any, lanes: Any) -> Any:
     vector = Vector(types.int32, lanes.literal_value)
-    return emit(vector, (lanes,), lambda *_: vector.llvm(list(range(vector.lanes))))
+    return emit(vector, (lanes,), lambda *_: filled(vector.llvm, *range(vector.lanes)))
 
 
 @intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, rounded once where the CPU can."""
-    return _lanewise((a, b, c), lambda builder, *x: call_lanewise(builder, "fmuladd", *x))
+def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z, rounded once where the CPU can."""
+    return _lanewise((x, y, z), lambda b, *values: call_lanewise(b, "fmuladd", *values))
 
 
 @intrinsic
-def maximum(_: Any, a: Any, b: Any) -> Any:
-    """The larger value, or `b` if either is NaN."""
-    return _lanewise((a, b), lambda builder, x, y: builder.select(_less(builder, y, x), x, y))
+def maximum(_: Any, x: Any, y: Any) -> Any:
+    """The larger value, or `y` if either is NaN."""
+    return _lanewise((x, y), lambda b, x, y: b.select(_less(b, y, x), x, y))
 
 
 @intrinsic
-def minimum(_: Any, a: Any, b: Any) -> Any:
-    """The smaller value, or `b` if either is NaN."""
-    return _lanewise((a, b), lambda builder, x, y: builder.select(_less(builder, x, y), x, y))
+def minimum(_: Any, x: Any, y: Any) -> Any:
+    """The smaller value, or `y` if either is NaN."""
+    return _lanewise((x, y), lambda b, x, y: b.select(_less(b, x, y), x, y))
 
 
 @intrinsic
-def magnitude(_: Any, x: Any) -> Any:
-    return _lanewise((x,), lambda builder, x: call_lanewise(builder, "fabs", x))
+def absolute(_: Any, x: Any) -> Any:
+    return _lanewise((x,), lambda b, x: call_lanewise(b, "fabs", x))
 
 
 @intrinsic
-def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
-    return _lanewise((mask, a, b), ir.IRBuilder.select)
+def where(_: Any, mask: Any, x: Any, y: Any) -> Any:
+    return _lanewise((mask, x, y), ir.IRBuilder.select)
 
 
 @intrinsic
 def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
     """Horner's rule over a tuple of coefficients, the constant first."""
 
-    def body(builder: ir.IRBuilder, value: ir.Value, terms: ir.Value) -> ir.Value:
-        *rest, total = (
-            broadcast(builder, builder.fptrunc(term, F32), x.lanes)
-            for term in cgutils.unpack_tuple(builder, terms)
-        )
-        for term in reversed(rest):
-            total = call_lanewise(builder, "fmuladd", total, value, term)
-        return total
+    def body(b: ir.IRBuilder, value: ir.Value, doubles: ir.Value) -> ir.Value:
+        terms = []
+        for double in cgutils.unpack_tuple(b, doubles):
+            terms.append(broadcast(b, b.fptrunc(double, F32), x.lanes))
+        result = terms.pop()
+        for term in reversed(terms):
+            result = call_lanewise(b, "fmuladd", result, value, term)
+        return result
 
     return emit(x, (x, coefficients), body)
 
@@ -189,158 +191,123 @@ def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
 def to_floats(_: Any, x: Any) -> Any:
     """The values of `x` as floats."""
     floats = Vector(types.float32, x.lanes)
-    return emit(floats, (x,), lambda b, v: v if x == floats else b.sitofp(v, floats.llvm))
+    if x == floats:
+        return emit(floats, (x,), lambda _, value: value)
+    return emit(floats, (x,), lambda b, value: b.sitofp(value, floats.llvm))
 
 
 @intrinsic
 def bits(_: Any, x: Any) -> Any:
     ints = Vector(types.int32, x.lanes)
-    return emit(ints, (x,), lambda builder, value: builder.bitcast(value, ints.llvm))
+    return emit(ints, (x,), lambda b, value: b.bitcast(value, ints.llvm))
 
 
 @intrinsic
 def from_bits(_: Any, x: Any) -> Any:
     floats = Vector(types.float32, x.lanes)
-    return emit(floats, (x,), lambda builder, value: builder.bitcast(value, floats.llvm))
-
-
-def split(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
-    half = value.type.count // 2
-    return [shuffle(builder, value, value, range(start, start + half)) for start in (0, half)]
-
-
-def joined(builder: ir.IRBuilder, pair: Sequence[ir.Value]) -> ir.Value:
-    return shuffle(builder, pair[0], pair[1], range(2 * pair[0].type.count))
+    return emit(floats, (x,), lambda b, value: b.bitcast(value, floats.llvm))
 
 
 @intrinsic
 def halves(_: Any, x: Any) -> Any:
     pair = types.UniTuple(Vector(x.dtype, x.lanes // 2), 2)
-    return emit(pair, (x,), lambda builder, v: cgutils.pack_array(builder, split(builder, v)))
+    return emit(pair, (x,), lambda b, value: cgutils.pack_array(b, split(b, value)))
 
 
 @intrinsic
-def neighbours(_: Any, x: Any) -> Any:
+def swap_neighbours(_: Any, x: Any) -> Any:
     """`x` with lanes 0 and 1 swapped, 2 and 3, and so on."""
-    return emit(x, (x,), lambda b, v: shuffle(b, v, v, [lane ^ 1 for lane in range(x.lanes)]))
+    order = [lane ^ 1 for lane in range(x.lanes)]
+    return emit(x, (x,), lambda b, value: shuffle(b, value, value, order))
 
 
 def _reduction(x: Vector, combine: Emitter, dtype: types.Type) -> Any:
-    def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    def body(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
         while value.type.count > 1:
-            value = combine(builder, *split(builder, value))
-        return builder.bitcast(builder.extract_element(value, I32(0)), _ELEMENTS[dtype])
+            value = combine(b, *split(b, value))
+        return b.bitcast(b.extract_element(value, I32(0)), _ELEMENTS[dtype])
 
     return emit(dtype, (x,), body)
 
 
 @intrinsic
-def total(_: Any, x: Any) -> Any:
-    """The sum of the lanes, by halves."""
-    return _reduction(x, _instruction("fadd", "add"), x.dtype)
+def sum_of_lanes(_: Any, x: Any) -> Any:
+    """Adds by halves."""
+    return _reduction(x, _add, x.dtype)
 
 
 @intrinsic
-def peak(_: Any, x: Any) -> Any:
+def max_of_bits(_: Any, x: Any) -> Any:
     """The largest of non-negative floats given as `bits`. In that order NaN wins, and is kept."""
-    return _reduction(x, lambda builder, a, b: call_lanewise(builder, "smax", a, b), types.float32)
-
-
-def _butterflies(*stages: list[list[int]] | None, across: bool) -> Any:
-    """Half of a Hadamard transform of 64 lanes. A stage shuffles, then adds and subtracts."""
-
-    def butterfly(builder: ir.IRBuilder, pair: Sequence[ir.Value]) -> ir.Value:
-        return joined(builder, [builder.fadd(*pair), builder.fsub(*pair)])
-
-    def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        for patterns in stages:
-            pairs = [split(builder, half) for half in split(builder, value)]
-            if patterns:
-                pairs = [[shuffle(builder, a, b, p) for p in patterns] for a, b in pairs]
-            value = joined(builder, [butterfly(builder, pair) for pair in pairs])
-        return butterfly(builder, split(builder, value)) if across else value
-
-    @intrinsic
-    def transform(_: Any, x: Any) -> Any:
-        return emit(x, (x,), body)
-
-    return transform
-
-
-# Each pair of patterns trades one bit of the lane number with the choice between two vectors.
-_PICKS = ((0, 2), (1, 3))
-_IN_QUADS = [[4 * q + i + LANES * s for q in range(4) for s in (0, 1) for i in p] for p in _PICKS]
-_OF_QUADS = [[4 * q + i + LANES * s for s in (0, 1) for q in p for i in range(4)] for p in _PICKS]
-# Together, an unnormalised Walsh-Hadamard transform, with its outputs in a fixed shuffle. In one
-# loop, its long chain of waits would stall the CPU.
-begin_hadamard = _butterflies(None, _IN_QUADS, _IN_QUADS, across=False)
-end_hadamard = _butterflies(_OF_QUADS, _OF_QUADS, across=True)
+    return _reduction(x, lambda b, low, high: call_lanewise(b, "smax", low, high), types.float32)
 
 
 @intrinsic
-def nearest(_: Any, x: Any) -> Any:
+def rint(_: Any, x: Any) -> Any:
     """The nearest whole numbers to floats below 2**22."""
 
-    def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    def body(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
         if AVX512:
-            return call_lanewise(builder, "roundeven", value)
-        rounder = value.type([ROUNDER] * x.lanes)
-        return builder.fsub(builder.fadd(value, rounder), rounder)
+            return call_lanewise(b, "roundeven", value)
+        rounder = filled(value.type, ROUNDER)
+        return b.fsub(b.fadd(value, rounder), rounder)
 
     return emit(x, (x,), body)
 
 
+def _ldexp_avx512(b: ir.IRBuilder, value: ir.Value, power: ir.Value) -> ir.Value:
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    all_lanes = ir.IntType(16)(-1)
+    current_rounding = I32(4)
+    return call(b, name, value.type, value, power, value, all_lanes, current_rounding)
+
+
+def _ldexp_portable(b: ir.IRBuilder, value: ir.Value, power: ir.Value) -> ir.Value:
+    """Add the power to the float's exponent field."""
+    ints = ir.VectorType(I32, value.type.count)
+    in_low_bits = b.bitcast(b.fadd(power, filled(value.type, ROUNDER)), ints)
+    in_exponent = b.shl(in_low_bits, filled(ints, _MANTISSA_BITS))
+    return b.bitcast(b.add(b.bitcast(value, ints), in_exponent), value.type)
+
+
 @intrinsic
-def times_two_to(_: Any, x: Any, power: Any) -> Any:
+def ldexp(_: Any, x: Any, power: Any) -> Any:
     """x * 2**power, for whole powers that leave it a normal number."""
 
-    def body(b: ir.IRBuilder, value: ir.Value, exponent: ir.Value) -> ir.Value:
-        kind = value.type
-        if not AVX512:
-            ints = ir.VectorType(I32, kind.count)
-            low_bits = b.bitcast(b.fadd(exponent, kind([ROUNDER] * kind.count)), ints)
-            shifted = b.shl(low_bits, ints([23] * kind.count))
-            return b.bitcast(b.add(b.bitcast(value, ints), shifted), kind)
-        if kind.count > LANES:
-            halves = zip(split(b, value), split(b, exponent), strict=True)
-            return joined(b, [body(b, *half) for half in halves])
-        all_lanes, current_rounding = ir.IntType(16)(-1), I32(4)
-        name = "llvm.x86.avx512.mask.scalef.ps.512"
-        return call(b, name, kind, value, exponent, value, all_lanes, current_rounding)
+    def body(b: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        if AVX512:
+            return for_each_register(b, _ldexp_avx512, *values)
+        return _ldexp_portable(b, *values)
 
     return emit(x, (x, power), body)
+
+
+def _look_up_register(b: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    register = ir.VectorType(F32, NATIVE_LANES)
+    if AVX512:
+        return call(b, "llvm.x86.avx512.permvar.sf.512", register, table, indices)
+    if AVX2:
+        # A register holds half of the table. An index's fourth bit, as its sign, picks the half.
+        low, high = split(b, table)
+        from_low = call(b, "llvm.x86.avx2.permps", register, low, indices)
+        from_high = call(b, "llvm.x86.avx2.permps", register, high, indices)
+        signs = b.shl(indices, filled(indices.type, 28))
+        return b.select(_less(b, signs, indices.type(None)), from_high, from_low)
+    result = register(None)
+    for lane in range(NATIVE_LANES):
+        index = b.and_(b.extract_element(indices, I32(lane)), I32(LANES - 1))
+        result = b.insert_element(result, b.extract_element(table, index), I32(lane))
+    return result
 
 
 @intrinsic
 def look_up(_: Any, table: Any, indices: Any) -> Any:
     """Entries of a tuple of 16 floats, by the low four bits of each index."""
-    floats, native = Vector(types.float32, indices.lanes), ir.VectorType(F32, NATIVE_LANES)
 
-    def body(b: ir.IRBuilder, entries: ir.Value, index: ir.Value) -> ir.Value:
-        values = ir.VectorType(F32, LANES)(None)
-        for lane, entry in enumerate(cgutils.unpack_tuple(b, entries)):
-            values = b.insert_element(values, b.fptrunc(entry, F32), I32(lane))
-        return pick(b, values, index)
+    def body(b: ir.IRBuilder, doubles: ir.Value, wanted: ir.Value) -> ir.Value:
+        entries = ir.VectorType(F32, LANES)(None)
+        for lane, double in enumerate(cgutils.unpack_tuple(b, doubles)):
+            entries = b.insert_element(entries, b.fptrunc(double, F32), I32(lane))
+        return for_each_register(b, lambda b, part: _look_up_register(b, entries, part), wanted)
 
-    def pick(b: ir.IRBuilder, values: ir.Value, index: ir.Value) -> ir.Value:
-        lanes = index.type.count
-        if lanes > NATIVE_LANES:
-            return joined(b, [pick(b, values, half) for half in split(b, index)])
-        if AVX512:
-            return call(b, "llvm.x86.avx512.permvar.sf.512", native, values, index)
-        if AVX2:
-            low, high = (
-                call(b, "llvm.x86.avx2.permps", native, half, index) for half in split(b, values)
-            )
-            return b.select(
-                _less(b, b.shl(index, index.type([28] * lanes)), index.type(None)), high, low
-            )
-        picked = native(None)
-        for lane in map(I32, range(lanes)):
-            entry = b.extract_element(
-                values, b.and_(b.extract_element(index, lane), I32(LANES - 1))
-            )
-            picked = b.insert_element(picked, entry, lane)
-        return picked
-
-    return emit(floats, (table, indices), body)
+    return emit(Vector(types.float32, indices.lanes), (table, indices), body)
