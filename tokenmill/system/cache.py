@@ -26,7 +26,9 @@ import platformdirs
 
 DEFAULT_LIMIT_GIB = 40.0
 _NAME = "*-" + 32 * "[0-9a-f]"  # the folder may hold other people's files too
-_in_use: dict[Path, IO[bytes]] = {}
+_PAGE_WORDS = 512
+_PAGES_AT_ONCE = 64
+_in_use: dict[Path, IO[bytes]] = {}  # the open lock files, by entry
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def _writable(chosen: str) -> Path:
 
 
 def entry_name(kind: str, key: object) -> str:
-    return f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.entry"
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()
+    return f"{kind}-{digest[:32]}.entry"
 
 
 def fetch(kind: str, key: object, label: str, build: Callable[[Path], object]) -> Path:
@@ -71,28 +74,29 @@ def fetch(kind: str, key: object, label: str, build: Callable[[Path], object]) -
     try:
         if not _intact(path):
             with _building(path):
-                if not _intact(path):
+                if not _intact(path):  # another process may have built it meanwhile
                     _build(path, kind, label, build)
-                    _evict(float(os.environ.get("TOKENMILL_CACHE_GIB", DEFAULT_LIMIT_GIB)) * 2**30)
+                    _evict()
     except BaseException:
         _in_use.pop(path, lease).close()
         raise
-    path.with_suffix(".json").touch()
+    path.with_suffix(".json").touch()  # the time of its last use
     return path
 
 
 def fetch_bytes(kind: str, key: object, label: str, build: Callable[[], bytes]) -> bytes:
     """As `fetch`, for a small value. A full disk costs the time to build it again."""
-    built: list[bytes] = []
+    value: bytes | None = None
 
     def write(path: Path) -> None:
-        built.append(build())
-        path.write_bytes(built[0])
+        nonlocal value
+        value = build()
+        path.write_bytes(value)
 
     try:
         path = fetch(kind, key, label, write)
     except OSError:
-        return built[0] if built else build()
+        return build() if value is None else value
     try:
         return path.read_bytes()
     finally:
@@ -105,15 +109,20 @@ def entries() -> list[Entry]:
     found = []
     for record in directory().glob(f"{_NAME}.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            facts, path = json.loads(record.read_bytes()), record.with_suffix(".entry")
-            size, used = path.stat().st_size, record.stat().st_mtime
-            found.append(Entry(path, facts["kind"], facts["label"], size, used))
+            facts = json.loads(record.read_bytes())
+            path = record.with_suffix(".entry")
+            size = path.stat().st_size
+            last_used = record.stat().st_mtime
+            found.append(Entry(path, facts["kind"], facts["label"], size, last_used))
     return sorted(found, key=lambda entry: entry.last_used)
 
 
 def clear() -> int:
     """Remove all that no running process uses, and return the bytes freed."""
-    return sum(_remove(lock.with_suffix(".entry")) for lock in directory().glob(f"{_NAME}.lock"))
+    freed = 0
+    for lock in directory().glob(f"{_NAME}.lock"):
+        freed += _remove(lock.with_suffix(".entry"))
+    return freed
 
 
 @contextmanager
@@ -125,7 +134,7 @@ def _building(path: Path) -> Iterator[None]:
 
 def _build(path: Path, kind: str, label: str, build: Callable[[Path], object]) -> None:
     partial = path.with_suffix(f".partial{os.getpid()}-{threading.get_ident()}")
-    for abandoned in path.parent.glob(f"{path.stem}.partial*"):
+    for abandoned in _partial_files(path):
         abandoned.unlink(missing_ok=True)
     try:
         build(partial)
@@ -136,26 +145,33 @@ def _build(path: Path, kind: str, label: str, build: Callable[[Path], object]) -
         partial.unlink(missing_ok=True)
 
 
+def _partial_files(path: Path) -> Iterator[Path]:
+    return path.parent.glob(f"{path.stem}.partial*")
+
+
 def _intact(path: Path) -> bool:
     try:
-        return bool(
-            json.loads(path.with_suffix(".json").read_bytes())["checksum"] == _checksum(path)
-        )
+        record = json.loads(path.with_suffix(".json").read_bytes())
+        return record["checksum"] == _checksum(path)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
 def _checksum(path: Path) -> int:
     """A CRC of the sums of 4 KiB pages: it runs at memory speed, so every start can afford it."""
-    words, checksum = np.empty(1 << 15, np.uint64), 0
+    words = np.empty(_PAGES_AT_ONCE * _PAGE_WORDS, np.uint64)
+    checksum = 0
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(words.data):
             words.view(np.uint8)[size:] = 0
-            checksum = zlib.crc32(words.reshape(-1, 512).sum(axis=1).data, checksum ^ size)
+            page_sums = words.reshape(-1, _PAGE_WORDS).sum(axis=1)
+            checksum = zlib.crc32(page_sums.data, checksum ^ size)
     return checksum
 
 
-def _evict(limit: float) -> None:
+def _evict() -> None:
+    """Remove the least recently used entries, until the cache is within its limit."""
+    limit = float(os.environ.get("TOKENMILL_CACHE_GIB", DEFAULT_LIMIT_GIB)) * 2**30
     found = entries()
     excess = sum(entry.size for entry in found) - limit
     for entry in found:
@@ -164,6 +180,7 @@ def _evict(limit: float) -> None:
 
 
 def _remove(path: Path) -> int:
+    """Remove an entry unless a process uses it. Returns the bytes freed."""
     # The empty lock files stay: a process may be waiting on one.
     with path.with_suffix(".lock").open("ab") as lock:
         try:
@@ -171,7 +188,7 @@ def _remove(path: Path) -> int:
         except BlockingIOError:
             return 0
         freed = 0
-        for file in (path, path.with_suffix(".json"), *path.parent.glob(f"{path.stem}.partial*")):
+        for file in (path, path.with_suffix(".json"), *_partial_files(path)):
             with suppress(FileNotFoundError):
                 freed += file.stat().st_size
                 file.unlink()
