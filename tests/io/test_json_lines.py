@@ -4,12 +4,18 @@ import io
 import json
 import random
 import struct
+import sys
+from contextlib import suppress
 
 import pytest
 
+from tokenmill import RequestError
+from tokenmill.io.location import Location
 from tokenmill.io.source.formats.json_values import read_json
+from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.readers import read_pieces
 from tokenmill.io.source.reading import UNREADABLE, Reading
-from tokenmill.io.source.records import table_of_records
+from tokenmill.io.source.records import table_of_rows
 
 READING = Reading(column="text", input_type="text")
 NUMBERS = [
@@ -77,7 +83,7 @@ def random_line(generator):
 
 
 def read_with_python(lines):
-    records = []
+    values = []
     errors = []
     for line in lines:
         if line.isspace():
@@ -88,8 +94,8 @@ def read_with_python(lines):
         except ValueError as error:
             value = {}
             errors.append(f"the line is not valid JSON ({error})")
-        records.append(value if isinstance(value, dict) else {"text": value})
-    return table_of_records(records, errors, READING)
+        values.append(value)
+    return table_of_rows(values, errors, READING)
 
 
 def read(lines):
@@ -116,3 +122,13 @@ def test_a_line_that_is_nested_too_deeply_spoils_only_itself():
     table = read(['{"text": "first"}\n', deep, '{"text": "last"}\n'])
     assert table["text"].to_pylist() == ["first", None, "last"]
     assert "not valid JSON" in table[UNREADABLE][1].as_py()
+
+
+def test_no_depth_of_nesting_ends_in_a_traceback(tmp_path):
+    """Near Python's limit, a value may be parsed and then be too deep to write as text."""
+    path = tmp_path / "deep.jsonl"
+    for depth in range(sys.getrecursionlimit() - 100, sys.getrecursionlimit()):
+        size = path.write_text('{"text": "first"}\n{"a": ' + "[" * depth + "]" * depth + "}\n")
+        with suppress(RequestError):
+            ((table, _),) = read_pieces(InputFile(Location.parse(path), size, 0), READING)
+            assert table["text"].to_pylist() == ["first", None]

@@ -28,12 +28,19 @@ def python_values(array: pa.Array) -> list[Any]:
     if pa.types.is_map(type):
         entry = pa.struct([type.key_field, type.item_field])
         rows = python_values(array.view(pa.list_(pa.field("entries", entry, nullable=False))))
-        return [row and [tuple(entry.values()) for entry in row] for row in rows]
+        return [_as_pairs(row) for row in rows]
     if pa.types.is_nested(type) and not pa.types.is_union(type):  # a list of some kind
         items = python_values(array.flatten())
-        ends = array.value_lengths().fill_null(0).to_numpy().cumsum().tolist()
+        lengths = array.value_lengths().fill_null(0)
+        ends = lengths.to_numpy().cumsum().tolist()
         return _with_nulls(array, [items[start:end] for start, end in pairwise([0, *ends])])
     return array.to_pylist()
+
+
+def _as_pairs(entries: list[dict[str, Any]] | None) -> list[tuple[Any, ...]] | None:
+    if entries is None:
+        return None
+    return [tuple(entry.values()) for entry in entries]
 
 
 def _with_nulls(array: pa.Array, values: list[Any]) -> list[Any]:

@@ -75,9 +75,8 @@ def _choose_column(file: InputFile, table: pa.Table, reading: Reading) -> str:
     if is_csv and reading.header:
         mend = "--column, or --no-header if the first row is data"
         # A first row that reads like data must not be lost as a header.
-        header_is_doubtful = not all(
-            _COLUMN_NAME.fullmatch(name) for name in kinds if name in names or len(name) > 1
-        )
+        telling_names = [name for name in kinds if name in names or len(name) > 1]
+        header_is_doubtful = not all(map(_COLUMN_NAME.fullmatch, telling_names))
     if len(names) != 1 or kinds[names[0]] not in CONTENT_KINDS or header_is_doubtful:
         raise RequestError(
             f"{file.name} has no column named text, and {_listing(table.column_names)}; "
@@ -123,7 +122,8 @@ def check_columns(file: InputFile, schema: pa.Schema, reading: Reading) -> None:
     field = schema.field(match_column(reading.column, schema.names))
     kind = kind_of_field(field)
     # Text is always acceptable, since it may spell out ids or a chat.
-    accepted = ["text", "empty", *([reading.input_type] if reading.input_type else CONTENT_KINDS)]
+    accepted = ["text", "empty"]
+    accepted += [reading.input_type] if reading.input_type else list(CONTENT_KINDS)
     is_json_text = field.type == pa.string() and reading.input_type is not None
     if kind not in accepted and not is_json_text:
         held = "other JSON values" if field.type == pa.string() else field.type

@@ -63,7 +63,8 @@ def find_inputs(
     if not found.files:
         raise RequestError("No input was given.")
     wanted = set(first_names.values())
-    found.files = list({file.name: file for file in found.files if file.name in wanted}.values())
+    files_by_name = {file.name: file for file in found.files if file.name in wanted}
+    found.files = list(files_by_name.values())
     found.skipped = {name: why for name, why in found.skipped.items() if name not in wanted}
     return found
 

@@ -39,10 +39,12 @@ class InputFile:
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
     """A file's format and compression, by the end of its name."""
-    endings = name.rpartition("/")[2].lower().split(".")[1:]
+    base_name = name.rpartition("/")[2]
+    endings = base_name.lower().split(".")[1:]
     compression = None
     if endings and endings[-1] in COMPRESSIONS:
         compression = COMPRESSIONS[endings.pop()]
     if endings and endings[-1].isdigit():  # as logs are rotated, and downloads repeated
         endings.pop()
-    return FORMATS.get(endings[-1]) if endings else None, compression
+    format = FORMATS.get(endings[-1]) if endings else None
+    return format, compression

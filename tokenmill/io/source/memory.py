@@ -10,7 +10,7 @@ from tokenmill.errors import RequestError
 from tokenmill.io.source.columns import settle_reading
 from tokenmill.io.source.inputs import InputFile, kind_of
 from tokenmill.io.source.reading import UNREADABLE, Reading
-from tokenmill.io.source.records import table_of_columns, table_of_records
+from tokenmill.io.source.records import table_of_columns, table_of_rows
 
 
 class Paths(tuple[str, ...]):
@@ -21,54 +21,53 @@ def as_paths(data: Any) -> list[str | os.PathLike[str]] | None:
     """Strings in a list are texts, unless each one is named like a corpus file."""
     if isinstance(data, str | os.PathLike):
         return [data]
-    if (
-        isinstance(data, list | tuple)
-        and data
-        and (isinstance(data, Paths) or all(map(_names_a_file, data)))
-    ):
+    if not isinstance(data, list | tuple) or not data:
+        return None
+    if isinstance(data, Paths) or all(map(_names_a_file, data)):
         return list(data)
     return None
 
 
 def _names_a_file(item: Any) -> bool:
-    if isinstance(item, str) and (os.path.exists(item) or not any(map(str.isspace, item))):
-        return kind_of(item.partition("?")[0])[0] is not None
-    return isinstance(item, os.PathLike)
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    has_spaces = any(map(str.isspace, item))
+    if has_spaces and not os.path.exists(item):
+        return False
+    format, _ = kind_of(item.partition("?")[0])  # a URL may end in a query
+    return format is not None
 
 
 def read_memory(data: Any, reading: Reading) -> tuple[pa.Table, Reading]:
     """The data as a table, and `reading` with its column and type filled in."""
-    data = list(data) if isinstance(data, Iterator) else data
+    if isinstance(data, Iterator):
+        data = list(data)
     table = _as_table(data, reading)
     settled = settle_reading([InputFile(None, 0, 0, table)], reading)
-    # Loose rows are checked against the column's type, which is known only now.
-    return _as_table(data, settled) if UNREADABLE in table.column_names else table, settled
+    if UNREADABLE in table.column_names:
+        # Loose rows are checked against the column's type, which is known only now.
+        table = _as_table(data, settled)
+    return table, settled
 
 
 def _as_table(data: Any, reading: Reading) -> pa.Table:
     if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
         data = data.with_format("arrow")[:]  # a `datasets` object, with its selection applied
+    column = reading.column or "text"
     try:
         if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
             return pa.table(data).replace_schema_metadata()
         if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
             values = pa.chunked_array(data)
-            is_table = pa.types.is_struct(values.type)
-            return (
-                pa.Table.from_struct_array(values)
-                if is_table
-                else pa.table({reading.column or "text": values})
-            )
+            if pa.types.is_struct(values.type):
+                return pa.Table.from_struct_array(values)
+            return pa.table({column: values})
         if isinstance(data, Mapping):
             columns = {str(name): _as_list(values) for name, values in data.items()}
-            return table_of_columns(
-                columns, [None] * max(map(len, columns.values()), default=0), reading
-            )
+            row_count = max(map(len, columns.values()), default=0)
+            return table_of_columns(columns, [None] * row_count, reading)
         rows = _as_list(data)
-        records = [
-            row if isinstance(row, dict) else {reading.column or "text": row} for row in rows
-        ]
-        return table_of_records(records, [None] * len(rows), reading)
+        return table_of_rows(rows, [None] * len(rows), reading)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise RequestError(f"Cannot read this {type(data).__name__} as a table: {error}.") from None
 

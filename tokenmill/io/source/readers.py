@@ -20,14 +20,23 @@ _SMALL_FILE = 1 << 18
 _PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 _STRINGS = (pa.string(), pa.large_string())
 _BYTES = (pa.binary(), pa.large_binary())
-_READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError, ZstdError)
+_READ_ERRORS = (
+    pa.ArrowException,
+    OSError,
+    ValueError,
+    EOFError,
+    lzma.LZMAError,
+    ZstdError,
+    RecursionError,  # from a value that was just shallow enough to parse
+)
 
 
 def format_of(file: InputFile, reading: Reading) -> str | None:
     """None for rows in memory. A file that nothing names is taken for text, and checked."""
     if file.location is None:
         return None
-    return reading.format or kind_of(file.name)[0] or "text"
+    named_format, _ = kind_of(file.name)
+    return reading.format or named_format or "text"
 
 
 @contextmanager
@@ -46,10 +55,10 @@ def reading_errors(file: InputFile) -> Iterator[None]:
 
 
 def read_pieces(file: InputFile, reading: Reading) -> Iterator[tuple[pa.Table, float]]:
-    """Each piece, with the share of the file that has been read so far."""
+    """Each piece, with the fraction of the file that has been read so far."""
     with reading_errors(file):
-        for table, share in _untidy_pieces(file, reading):
-            yield tidied(_with_partition(table, file), reading), share
+        for table, fraction in _untidy_pieces(file, reading):
+            yield tidied(_with_partition(table, file), reading), fraction
 
 
 def _untidy_pieces(file: InputFile, reading: Reading) -> Iterator[tuple[pa.Table, float]]:
@@ -71,13 +80,16 @@ def _untidy_pieces(file: InputFile, reading: Reading) -> Iterator[tuple[pa.Table
         else:
             tables = json_values.read_json(open_text(raw, file.name, "json", reading), reading)
         for table in tables:
-            yield table, 1.0 if raw.closed else raw.tell() / max(1, file.size)
+            fraction = 1.0 if raw.closed else raw.tell() / max(1, file.size)
+            yield table, fraction
 
 
 def is_small(file: InputFile, reading: Reading) -> bool:
     """Whether the file is cheap to read whole, again for each shard that covers it."""
-    is_compressed = kind_of(file.name)[1] or format_of(file, reading) not in TEXT_FORMATS
-    return file.size <= _SMALL_FILE and not is_compressed
+    _, compression = kind_of(file.name)
+    if compression or format_of(file, reading) not in TEXT_FORMATS:
+        return False  # its size on disk says little
+    return file.size <= _SMALL_FILE
 
 
 def has_small_row_groups(file: InputFile, reading: Reading) -> bool:
@@ -143,7 +155,9 @@ def _as_unicode(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, list[bool]]:
     """The column as text and, if any row is not UTF-8, which."""
     try:
         column.validate(full=True)
-        return column if column.type in _STRINGS else column.cast(pa.large_string()), []
+        if column.type in _STRINGS:
+            return column, []
+        return column.cast(pa.large_string()), []
     except pa.ArrowInvalid:
         cells = column.cast(pa.large_binary()).to_pylist()
     texts = [as_text(cell) for cell in cells]

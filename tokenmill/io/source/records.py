@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -86,19 +86,26 @@ def _invalid_rows(values: Sequence[Any]) -> list[int]:
     return rows
 
 
-def _column(values: Sequence[Any], exact: bool) -> tuple[pa.Array, bool, list[int]]:
-    """The array, whether it is JSON text, and the rows that are not Unicode."""
+class _Column(NamedTuple):
+    array: pa.Array
+    is_json: bool  # whether its values are stored as JSON text
+    invalid_rows: list[int]  # those that are not Unicode
+
+
+def _column(values: Sequence[Any], exact: bool) -> _Column:
+    """With `exact`, each value must come back from the array just as it went in."""
     if _has_one_type(values) and (not exact or _is_unchanged_by_neighbours(values)):
         try:
-            return pa.array(values), False, []
+            return _Column(pa.array(values), is_json=False, invalid_rows=[])
         except UnicodeEncodeError:
-            array, is_json, _ = _column([_escaped(value) for value in values], exact)
-            return array, is_json, _invalid_rows(values)
+            escaped = _column([_escaped(value) for value in values], exact)
+            return escaped._replace(invalid_rows=_invalid_rows(values))
         except (pa.ArrowException, OverflowError, TypeError):
             pass  # such as an integer of over 64 bits, or one that no float beside it can hold
     texts = [as_text(value) for value in values]
     may_be_escaped = any(text and "\\ud" in text for text in texts)
-    return pa.array(texts, pa.string()), True, _invalid_rows(values) if may_be_escaped else []
+    invalid_rows = _invalid_rows(values) if may_be_escaped else []
+    return _Column(pa.array(texts, pa.string()), is_json=True, invalid_rows=invalid_rows)
 
 
 def _commonest_kind(values: Sequence[Any]) -> str:
@@ -118,9 +125,10 @@ def _blame_other_kinds(values: Sequence[Any], expected: str, errors: list[str | 
             errors[row] = errors[row] or f"the value is not {CONTENT_KINDS[expected]}"
 
 
-def table_of_records(
-    records: Sequence[dict[str, Any]], errors: list[str | None], reading: Reading
-) -> pa.Table:
+def table_of_rows(rows: Sequence[Any], errors: list[str | None], reading: Reading) -> pa.Table:
+    """A row is a dict of its columns, or the bare value to compute on."""
+    column = reading.column or "text"
+    records = [row if isinstance(row, dict) else {column: row} for row in rows]
     names = list(dict.fromkeys(chain.from_iterable(records)))
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"it has more than {MAX_COLUMNS:,} columns")
@@ -137,9 +145,9 @@ def table_of_columns(
     arrays = []
     for key, values in columns.items():
         name = as_text(str(key)) or ""
-        array, is_json, invalid = _column(values, exact=reading.computes_on(name))
+        array, is_json, invalid_rows = _column(values, exact=reading.computes_on(name))
         if reading.uses(name):
-            for row in invalid:
+            for row in invalid_rows:
                 errors[row] = errors[row] or _not_unicode(name, values[row], reading)
         is_plain_text = array.type == pa.string() and not is_json
         if folded(name) in content and reading.input_type and not is_plain_text:

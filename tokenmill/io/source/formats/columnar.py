@@ -17,7 +17,7 @@ _MOST_ROWS_DECODED = 128  # at once, before their real size is known
 
 
 def read_table(table: pa.Table) -> Iterator[tuple[pa.Table, float]]:
-    return _with_shares(_resized([table], table.schema), len(table))
+    return _with_fractions(_resized([table], table.schema), len(table))
 
 
 def read_arrow(raw: pa.NativeFile) -> Iterator[pa.Table]:
@@ -38,7 +38,7 @@ def read_parquet(raw: pa.NativeFile) -> Iterator[tuple[pa.Table, float]]:
     stored_bytes = sum(_row_group_bytes(parquet))
     batch_rows = min(PIECE_BYTES * rows // (stored_bytes + 1), _MOST_ROWS_DECODED)
     batches = parquet.iter_batches(max(1, batch_rows), use_threads=False)
-    return _with_shares(_resized(_as_tables(batches), parquet.schema_arrow), rows)
+    return _with_fractions(_resized(_as_tables(batches), parquet.schema_arrow), rows)
 
 
 def has_small_row_groups(raw: pa.NativeFile) -> bool:
@@ -107,7 +107,7 @@ def _resized(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.Table
     yield pa.concat_tables(held)
 
 
-def _with_shares(tables: Iterable[pa.Table], rows: int) -> Iterator[tuple[pa.Table, float]]:
+def _with_fractions(tables: Iterable[pa.Table], rows: int) -> Iterator[tuple[pa.Table, float]]:
     done = 0
     for table in tables:
         done += len(table)

@@ -35,10 +35,11 @@ class _Dialect:
 
     def reader(self, lines: Any, strict: bool = False) -> Any:
         is_literal = self.quote == "none"
+        quote = self.quote or '"'
         return csv.reader(
             lines,
             delimiter=self.delimiter,
-            quotechar=None if is_literal else self.quote or '"',
+            quotechar=None if is_literal else quote,
             quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
             skipinitialspace=self.spaced,
             strict=strict,
@@ -79,7 +80,8 @@ class _Layout:
                 self.titles = index
                 self.is_named = True
                 return
-        least = min(2, max(mode(widths[1:] or widths), mode(widths)))
+        usual_width = max(mode(widths[1:] or widths), mode(widths))
+        least = min(2, usual_width)
         self.titles = next(index for index, width in enumerate(widths) if width >= least)
 
     def has_gap_above(self, index: int) -> bool:
@@ -134,7 +136,8 @@ def _column_names(layout: _Layout, reading: Reading) -> list[str]:
     if not reading.header:
         return [str(index) for index in range(mode(map(len, layout.rows)))]
     table = layout.rows[layout.titles :]
-    header = table[0][: max(map(_width, table))]  # a delimiter at each line's end adds no column
+    width = max(map(_width, table))  # a delimiter at each line's end adds no column
+    header = table[0][:width]
     names: list[str] = []
     for index, cell in enumerate(header):
         name = cell.strip() or str(index)
@@ -160,9 +163,10 @@ def read_delimited(file: TextIO, reading: Reading, tabs: bool) -> Iterator[pa.Ta
     dialect = layout.dialect
     if reading.header:
         header = sample[layout.data_start - 1]
+        delimiters = header.count(dialect.delimiter)
         spaced_delimiters = header.count(dialect.delimiter + " ")
-        dialect.spaced = spaced_delimiters == header.count(dialect.delimiter) > 0
-        if '\t"' in f"\t{header}":
+        dialect.spaced = delimiters > 0 and spaced_delimiters == delimiters
+        if _has_quoted_cell(header):
             dialect.quote = dialect.quote or '"'
     if dialect.delimiter != "\t":
         dialect.quote = dialect.quote or '"'
@@ -173,8 +177,14 @@ def read_delimited(file: TextIO, reading: Reading, tabs: bool) -> Iterator[pa.Ta
     data = chain(sample[layout.data_start :], lines)
     rows = filter(_is_row, _rows(data, dialect, len(names), layout.data_start))
     batches = batched(rows, lambda row: sum(map(len, row)))
-    for batch in chain([next(batches, [])], batches):
+    yield _table(next(batches, []), names, dialect, reading)  # even a header alone has columns
+    for batch in batches:
         yield _table(batch, names, dialect, reading)
+
+
+def _has_quoted_cell(line: str) -> bool:
+    """Of a line whose cells are separated by tabs."""
+    return line.startswith('"') or '\t"' in line
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -185,7 +195,7 @@ def _rows(lines: Iterator[str], dialect: _Dialect, width: int, done: int) -> Ite
     """`done` counts lines. Tab-separated files often do not quote: the first quoted cell tells."""
     if dialect.quote is None:
         for line in lines:
-            if '\t"' in f"\t{line}":
+            if _has_quoted_cell(line):
                 ahead = [line, *_sample(lines)]
                 dialect.quote = _choose_quote(ahead, width, done + 1)
                 lines = chain(ahead, lines)
@@ -236,10 +246,9 @@ def _table(
                 f"the row has {len(row)} cells, and the table {len(names)} columns; "
                 f"quote any that hold {dialect.delimiter!r}"
             )
-    columns = {
-        name: [row[index] if index < len(row) else None for row in rows]
-        for index, name in enumerate(names)
-    }
+    columns = {}
+    for index, name in enumerate(names):
+        columns[name] = [row[index] if index < len(row) else None for row in rows]
     delimiter = "none" if dialect.delimiter == _ONE_COLUMN else dialect.delimiter
     found = json.dumps({"delimiter": delimiter, "quote": dialect.quote or "none"})
     return table_of_columns(columns, errors, reading).replace_schema_metadata({DIALECT: found})

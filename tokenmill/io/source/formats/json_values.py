@@ -14,7 +14,7 @@ import pyarrow as pa
 from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
 from tokenmill.io.source.kinds import kind_of_value
 from tokenmill.io.source.reading import Reading, match_column
-from tokenmill.io.source.records import table_of_records
+from tokenmill.io.source.records import table_of_rows
 
 _BLOCK = 1 << 16
 _LONGEST_WORD = 16  # such as -Infinity or an escape, which the end of a block may cut
@@ -26,12 +26,11 @@ _Row = tuple[Any, int, str | None]
 
 
 def read_json(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
-    column = reading.column or "text"
-    rows = _rows(_Scanner(file), column)
+    rows = _rows(_Scanner(file), reading.column or "text")
     for batch in batched(rows, size_of=itemgetter(1)):
-        records = [value if isinstance(value, dict) else {column: value} for value, _, _ in batch]
+        values = [value for value, _, _ in batch]
         errors = [error for _, _, error in batch]
-        yield table_of_records(records, errors, reading)
+        yield table_of_rows(values, errors, reading)
 
 
 def _rows(scanner: "_Scanner", column: str) -> Iterator[_Row]:
