@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenmill.errors import RequestError
-from tokenmill.options import check_options
 from tokenmill.progress import Progress, on_stderr
+from tokenmill.tasks.registry import check_options, declaration_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,9 +33,8 @@ class Summary(dict[str, Any]):
 
         from tokenmill.io.output.store import read_parquet
 
-        if not (store := self.__dict__.get("store")) or store.output.name.lower().endswith(
-            (".npy", ".jsonl")
-        ):
+        store = self.__dict__.get("store")
+        if not store or store.output.name.lower().endswith((".npy", ".jsonl")):
             raise RequestError("Only a job that ran, with a Parquet output or none, has a table.")
         files = [store.single_file] if store.single_file else map(store.part, store.part_numbers())
         return pa.concat_tables(map(read_parquet, files))
@@ -78,62 +77,62 @@ def _run(
     return summary
 
 
-def embed(
-    data: Any,
-    model: PathLike,
-    output: PathLike | None = None,
-    *,
-    progress: bool = False,
-    **options: Any,
-) -> Summary:
-    """Embed `data`: paths, a list, or an Arrow, pandas, Polars or `datasets` object.
-
-    Without an `output`, the results are in the summary's `table`.
-    """
-    return _run("embed", data, [model], output, progress, options)
+class OneModelFunction(Protocol):
+    def __call__(
+        self,
+        data: Any,
+        model: PathLike,
+        output: PathLike | None = None,
+        *,
+        progress: bool = False,
+        **options: Any,
+    ) -> Summary: ...
 
 
-def perplexity(
-    data: Any,
-    model: PathLike,
-    output: PathLike | None = None,
-    *,
-    progress: bool = False,
-    **options: Any,
-) -> Summary:
-    """Score `data`, which is as for `embed`, with a language model."""
-    return _run("perplexity", data, [model], output, progress, options)
+class SeveralModelsFunction(Protocol):
+    def __call__(
+        self,
+        data: Any,
+        models: Sequence[PathLike],
+        output: PathLike | None = None,
+        *,
+        progress: bool = False,
+        **options: Any,
+    ) -> Summary: ...
 
 
-def rerank(
-    data: Any,
-    model: PathLike,
-    output: PathLike | None = None,
-    *,
-    progress: bool = False,
-    **options: Any,
-) -> Summary:
-    """Score each row's `column` against its `query_column`."""
-    return _run("rerank", data, [model], output, progress, options)
+@cache
+def batch_function(task: str) -> Any:
+    """The function `tokenmill.<task>`, which fits one of the two protocols above."""
 
+    def with_one_model(
+        data: Any,
+        model: PathLike,
+        output: PathLike | None = None,
+        *,
+        progress: bool = False,
+        **options: Any,
+    ) -> Summary:
+        return _run(task, data, [model], output, progress, options)
 
-def compare(
-    data: Any,
-    models: Sequence[PathLike],
-    output: PathLike | None = None,
-    *,
-    progress: bool = False,
-    **options: Any,
-) -> Summary:
-    """Compare the other `models` with the first."""
-    return _run(
-        "compare",
-        data,
-        [models] if isinstance(models, str | os.PathLike) else models,
-        output,
-        progress,
-        options,
-    )
+    def with_several_models(
+        data: Any,
+        models: Sequence[PathLike],
+        output: PathLike | None = None,
+        *,
+        progress: bool = False,
+        **options: Any,
+    ) -> Summary:
+        listed = [models] if isinstance(models, str | os.PathLike) else models
+        return _run(task, data, listed, output, progress, options)
+
+    declaration = declaration_of(task)
+    function = with_several_models if declaration.several_models else with_one_model
+    function.__module__ = "tokenmill"
+    function.__name__ = task
+    function.__qualname__ = task
+    function.__doc__ = declaration.docstring
+    return function
 
 
 def load(model: PathLike, **options: Any) -> "Model":

@@ -1,6 +1,7 @@
 """A model loaded in this process. It gives the same bits as a batch job with its settings."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,16 +17,17 @@ from tokenmill.io.source.memory import read_memory
 from tokenmill.io.source.readers import tidied
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.values import as_chat, column_values, row_values
-from tokenmill.job.job import make_job, requested_precision
-from tokenmill.job.precision import choose
+from tokenmill.job.job import make_job
 from tokenmill.job.stored import StoredJob, open_stored_job
-from tokenmill.options import DECLARATIONS, Options, check_options
+from tokenmill.reports.describe import tokenize
 from tokenmill.system import machine
-from tokenmill.tasks.base import Rows, Task, numbers
+from tokenmill.tasks.base import Rows, Task
 from tokenmill.tasks.embed.task import EmbedTask
-from tokenmill.tasks.registry import make_task
-from tokenmill.tasks.resolve import Resolver
-from tokenmill.tasks.settings import JOINED_PROTOCOLS
+from tokenmill.tasks.embed.vectors import encode_vectors, finish_vectors
+from tokenmill.tasks.perplexity.settings import JOINED_PROTOCOLS
+from tokenmill.tasks.registry import all_options, check_options, options_of, tasks_with
+from tokenmill.tasks.resolve import refuse_missing_device
+from tokenmill.tasks.results import numbers
 
 _ROWS_AT_ONCE = 4096
 # Giving one of a pair sets the other aside.
@@ -34,7 +36,10 @@ _VOCABULARY_OPTIONS = ("add_bos", "add_eos", "parse_special")
 
 
 class Model:
-    """Options given here hold for every call, and a call's own options override them."""
+    """Options given here hold for every call, and a call's own options override them.
+
+    Many threads may call one model at once.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._arguments = os.fspath(model), options
@@ -42,6 +47,7 @@ class Model:
         self._job: StoredJob | None = None
         self._tasks: dict[object, Task] = {}
         self._backends: dict[object, Any] = {}
+        self._lock = threading.Lock()  # of those two, so that weights are loaded once
         manifest = None
         if not (os.path.isfile(model) and str(model).endswith(".gguf")):
             manifest = Store(Location.parse(model)).read_manifest()
@@ -61,57 +67,63 @@ class Model:
     def _refuse_idle_options(self) -> None:
         """Refuse an option that no call on this model could act on."""
         transformer = self._file.transformer
-        Resolver(self._file, Options(device=self._options.get("device")))
+        refuse_missing_device(self._options.get("device"))
         tasks = {"embed"}
         if transformer.output is not None:
             tasks |= {"perplexity", "rerank"}
         if transformer.classifier:
             tasks.add("rerank")
         for name in self._options:
-            if tasks.isdisjoint(DECLARATIONS[name].tasks):
-                task = DECLARATIONS[name].tasks[0]
+            if tasks.isdisjoint(tasks_with(name)):
+                task = tasks_with(name)[0]
                 raise RequestError(f"{name} is for {task}, which {self._file.label} cannot do.")
 
     def _merged(self, task: str, given: dict[str, Any], input_type: str) -> dict[str, Any]:
         """The stored job's options, under the model's, under the call's."""
-        own = {name: v for name, v in self._options.items() if task in DECLARATIONS[name].tasks}
+        own = {name: value for name, value in self._options.items() if name in options_of(task)}
         chosen = _overridden(own, given)
         if self._job is None or self._job.task != task:
             return chosen
         stored = dict(self._job.options)
         if input_type == "ids" or callable(chosen.get("tokenizer")):
-            stored = {name: v for name, v in stored.items() if name not in _VOCABULARY_OPTIONS}
+            stored = _without(stored, _VOCABULARY_OPTIONS)
         return _overridden(stored, chosen)
 
     def _task(self, name: str, given: dict[str, Any], input_type: str) -> Task:
         key = (name, input_type, *sorted(given.items()))
-        if key in self._tasks:
-            return self._tasks[key]
-        options = check_options(name, self._merged(name, given, input_type))
-        if options.long == "chunk":
+        if key not in self._tasks:  # a task that is ready need not wait for one that is loading
+            with self._lock:
+                if key not in self._tasks:
+                    self._tasks[key] = self._make_task(name, given, input_type)
+        return self._tasks[key]
+
+    def _make_task(self, name: str, given: dict[str, Any], input_type: str) -> Task:
+        chosen = self._merged(name, given, input_type)
+        options = check_options(name, chosen)
+        if chosen.get("long") == "chunk":
             raise RequestError("long='chunk' gives several vectors a row; use tokenmill.embed().")
-        if options.protocol in JOINED_PROTOCOLS:
+        if chosen.get("protocol") in JOINED_PROTOCOLS:
             raise RequestError(
-                f"The {options.protocol} protocol joins the rows; use tokenmill.perplexity(), or "
+                f"The {chosen['protocol']} protocol joins the rows; use tokenmill.perplexity(), or "
                 "pass protocol='document'."
             )
-        reading = Reading("text", input_type=input_type, second_column=options.prompt_column)
+        reading = Reading("text", input_type=input_type, second_column=chosen.get("prompt_column"))
         job, _ = make_job(name, [self._file], options, reading)
         most_threads = int(os.environ.get("OMP_NUM_THREADS") or machine.cpus())
         threads = options.threads or min(machine.cpus(), most_threads)
         if self._job and self._job.task == name and not options.precision:
-            arithmetic = self._job.arithmetic
+            job = job.with_arithmetic([self._job.arithmetic])
         else:
-            arithmetic = choose(self._file, job, requested_precision(name, options), threads)
-        task = make_task(job.with_arithmetic([arithmetic]), [self._file], threads)
-        shared = (replace(arithmetic, accuracy=None), threads)
-        if shared in self._backends:
-            task.backend = self._backends[shared]
-        self._backends[shared] = task.backend
-        self._tasks[key] = task
+            job = job.with_chosen_arithmetic([self._file], options, threads)
+        task = job.make_task([self._file], threads)
+        # Tasks with the same formats and threads use one back end.
+        key = (replace(task.arithmetic[0], accuracy=None), threads)
+        if key not in self._backends:
+            self._backends[key] = task.backend
+        task.backend = self._backends[key]
         return task
 
-    def _prepare(self, name: str, data: Any, options: dict[str, Any]) -> tuple[Task, Rows]:
+    def _read(self, name: str, data: Any, options: dict[str, Any]) -> tuple[Task, Rows]:
         given = _checked(name, options)
         chosen = self._merged(name, given, "text")
         reading = Reading(
@@ -144,14 +156,13 @@ class Model:
             return self.embed([texts], **options)[0]
         if options.get("query_prompt") is not None:
             raise RequestError("query_prompt is for embed_query; give embed a prompt instead.")
-        from tokenmill.tasks.embed.embedder import encode_vectors
-
-        task, rows = self._prepare("embed", texts, options)
+        task, rows = self._read("embed", texts, options)
         assert isinstance(task, EmbedTask)
         vectors = []
         lengths = []
         for start in range(0, max(1, len(rows.values)), _ROWS_AT_ONCE):
-            found = task.embedder.embed(rows.values[start : start + _ROWS_AT_ONCE])
+            pieces = task.prepare(Rows(rows.values[start : start + _ROWS_AT_ONCE]))
+            found = finish_vectors(task.settings, pieces, task.run(pieces)[0])
             _refuse_failures({start + row: error for row, error in found.errors.items()})
             vectors.append(encode_vectors(found.vectors, task.settings.dtype)[0])
             lengths.append(found.n_tokens)
@@ -186,23 +197,22 @@ class Model:
 
     def _column(self, task: Task, rows: Rows, name: str) -> np.ndarray:
         table = task.compute(rows)
-        _refuse_failures(
-            {row: error for row, error in enumerate(table["_error"].to_pylist()) if error}
-        )
+        errors = table["_error"].to_pylist()
+        _refuse_failures({row: error for row, error in enumerate(errors) if error})
         return numbers(table[name])
 
     def perplexity(self, texts: Any, **options: Any) -> Any:
         """Each row's perplexity, with NaN where there is nothing to score; one for one string."""
         if isinstance(texts, str):
             return float(self.perplexity([texts], **options)[0])
-        task, rows = self._prepare("perplexity", texts, options)
+        task, rows = self._read("perplexity", texts, options)
         return self._column(task, rows, "perplexity")
 
     def rerank(self, query: str | Sequence[str], documents: Any, **options: Any) -> np.ndarray:
         """The raw score of each document, for one query or for a query each."""
         if isinstance(documents, str):
             documents = [documents]
-        task, rows = self._prepare("rerank", documents, options)
+        task, rows = self._read("rerank", documents, options)
         count = len(rows.values)
         queries = [query] * count if isinstance(query, str) else list(query)
         if len(queries) != count:
@@ -211,25 +221,21 @@ class Model:
 
     def tokenize(self, text: Any, special: bool = True) -> list[int]:
         """The ids of a text or a chat, before any prompt or truncation."""
-        from tokenmill.reports.describe import tokenize
-
         options = (self._job.options if self._job else {}) | self._options
         if isinstance(text, str) and options.get("input_type") == "chat":
             text = as_chat(text)
-        return list(tokenize(self._file, text, Options(**options), special)["ids"])
+        return list(tokenize(self._file, text, check_options(None, options), special)["ids"])
 
     def __call__(self, batch: Any) -> Any:
         """For Ray Data's `map_batches`: the batch, with a column `embedding`."""
         vectors = self.embed(batch)
         if isinstance(batch, pa.Table):
-            return batch.append_column(
-                "embedding", pa.array([v.tolist() if v.ndim > 1 else v for v in vectors])
-            )
-        return (
-            {**batch, "embedding": vectors}
-            if isinstance(batch, Mapping)
-            else batch.assign(embedding=list(vectors))
-        )
+            if isinstance(vectors, list):  # Arrow takes no array with two dimensions
+                vectors = [by_token.tolist() for by_token in vectors]
+            return batch.append_column("embedding", pa.array(list(vectors)))
+        if isinstance(batch, Mapping):
+            return {**batch, "embedding": vectors}
+        return batch.assign(embedding=list(vectors))
 
 
 def _reload(model: str, options: dict[str, Any]) -> Model:
@@ -240,18 +246,22 @@ def _checked(task: str | None, options: dict[str, Any]) -> dict[str, Any]:
     if not options:
         return {}
     given = check_options(task, options).given()
+    declared = options_of(task) if task else all_options()
     for name in given:
-        if not DECLARATIONS[name].loaded:
+        if not declared[name].loaded:
             raise RequestError(f"{name} is for batch jobs, not for a loaded model; leave it out.")
     return given
 
 
 def _overridden(options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    result = dict(options)
     for pair in _ALTERNATIVES:
         if not overrides.keys().isdisjoint(pair):
-            result = {name: value for name, value in result.items() if name not in pair}
-    return result | overrides
+            options = _without(options, pair)
+    return options | overrides
+
+
+def _without(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
 
 
 def _refuse_failures(errors: dict[int, str]) -> None:

@@ -19,6 +19,12 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s"
 
 
+def file_size(count: float) -> str:
+    from rich import filesize
+
+    return filesize.decimal(round(count))
+
+
 class Progress:
     """Reports nothing. Use `on_stderr` for one that does."""
 

@@ -13,8 +13,9 @@ from support import BERT, LLAMA, TINY, cli, edited, vectors
 import tokenmill
 from tokenmill import RequestError, TokenmillError
 from tokenmill.core.backends.cpu.backend import CpuBackend
-from tokenmill.options import DECLARATIONS, flag
+from tokenmill.options import flag
 from tokenmill.scheduler.executor import Crew
+from tokenmill.tasks.registry import all_options, tasks_with
 
 LONG = "the cobbler mends old shoes by the river every day " * 3
 CHAT = [{"role": "user", "content": "who"}, {"role": "assistant", "content": "me"}]
@@ -98,7 +99,7 @@ CASES = {
 
 
 def test_every_option_has_a_case():
-    assert CASES.keys() == DECLARATIONS.keys()
+    assert CASES.keys() == all_options().keys()
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ def prepare(tmp_path, work, name):
     if case.file:
         data = tmp_path / case.file[0]
         data.write_bytes(case.file[1])
-    beside = {key: v for key, v in case.beside.items() if task in DECLARATIONS[key].tasks}
+    beside = {key: v for key, v in case.beside.items() if task in tasks_with(key)}
     return task, model, data, needs | beside
 
 
@@ -159,7 +160,7 @@ def traces(summary, folder, choices):
 
 
 def applies(work, name):
-    tasks = DECLARATIONS[name].tasks
+    tasks = tasks_with(name)
     if work == "compare vectors":
         return "compare" in tasks and ("embed" in tasks or name == "report")
     if work == "compare scores":
@@ -211,10 +212,10 @@ def test_a_loaded_model_gives_what_the_job_does_or_refuses(tmp_path, choices, wo
     task, model, data, options = prepare(tmp_path, work, name)
     option = {name: CASES[name].value}
     beside = {key: value for key, value in options.items() if key != "query_column"}
-    if not DECLARATIONS[name].loaded:
+    if not all_options()[name].loaded:
         with pytest.raises(RequestError, match=name):
             tokenmill.load(model, **option)
-    if not DECLARATIONS[name].loaded or task not in DECLARATIONS[name].tasks:
+    if not all_options()[name].loaded or task not in tasks_with(name):
         with pytest.raises(RequestError) as raised:
             call(tokenmill.load(model), task, option)
         assert names(raised.value, name)
@@ -239,7 +240,7 @@ def test_a_loaded_model_gives_what_the_job_does_or_refuses(tmp_path, choices, wo
             assert name != "threads" or ("threads", 3) in choices
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if DECLARATIONS[name].formats])
+@pytest.mark.parametrize("name", [name for name in CASES if all_options()[name].formats])
 def test_an_option_about_files_needs_such_a_file(name):
     with pytest.raises(RequestError, match=f"{name.replace('_', '-')} is for"):
         tokenmill.embed(ROWS, BERT, **{name: CASES[name].value})

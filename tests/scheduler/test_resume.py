@@ -30,7 +30,7 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.options import flag
 from tokenmill.scheduler.status import read_status
-from tokenmill.tasks.embed.embedder import Embedder
+from tokenmill.tasks.embed.task import EmbedTask
 
 
 @pytest.fixture
@@ -193,15 +193,15 @@ def test_a_full_disk_stops_cleanly_and_the_job_resumes(corpus, out, monkeypatch)
 
 
 def test_a_bug_stops_the_job_and_a_row_that_exhausts_memory_does_not(corpus, out, monkeypatch):
-    embed = Embedder.embed
+    embed = EmbedTask.prepare
     raised = ZeroDivisionError
 
-    def fails_on_one_row(self, values):
-        if texts(60)[17] in values:
+    def fails_on_one_row(self, batch):
+        if texts(60)[17] in batch.values:
             raise raised
-        return embed(self, values)
+        return embed(self, batch)
 
-    monkeypatch.setattr(Embedder, "embed", fails_on_one_row)
+    monkeypatch.setattr(EmbedTask, "prepare", fails_on_one_row)
     with pytest.raises(ZeroDivisionError):
         tokenmill.embed(corpus, BERT, out, shard_rows=10)
     assert read(out)["_error"].to_pylist() == [None] * 10

@@ -24,7 +24,7 @@ from support import (
 
 import tokenmill
 from tokenmill import JobError, RequestError
-from tokenmill.tasks.embed.embedder import Embedder
+from tokenmill.tasks.embed.task import EmbedTask
 
 LONG = " ".join(SAMPLE[:10]) + " 明天下午可能会下雨，出门记得带伞。ok👩🏽‍🚀ok 😂😂😂 " + SAMPLE[11]
 
@@ -137,10 +137,12 @@ def test_per_token_vectors():
 
 @pytest.mark.parametrize("long", ["truncate", "chunk"])
 def test_repeated_texts_are_computed_once(monkeypatch, long):
-    distinct, computed, embed = [*texts(50), None, LONG], [], Embedder.embed
+    distinct, computed, embed = [*texts(50), None, LONG], [], EmbedTask.prepare
     rows = [distinct[i] for i in np.random.default_rng(0).integers(0, 52, 9000)]
     monkeypatch.setattr(
-        Embedder, "embed", lambda self, values: (computed.extend(values), embed(self, values))[1]
+        EmbedTask,
+        "prepare",
+        lambda self, batch: (computed.extend(batch.values), embed(self, batch))[1],
     )
     table = tokenmill.embed(rows, BERT, shard_rows=9000, long=long).table
     assert [computed.count(text) for text in distinct] == [1] * 52

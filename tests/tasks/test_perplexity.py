@@ -22,8 +22,8 @@ from support import (
 
 import tokenmill
 from tokenmill import RequestError
+from tokenmill.tasks.perplexity.settings import ScoreSettings
 from tokenmill.tasks.perplexity.windows import lay_windows
-from tokenmill.tasks.settings import ScoreSettings
 
 
 @cache

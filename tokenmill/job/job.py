@@ -1,24 +1,23 @@
-"""A validated job: all that a worker needs to know, and the fingerprint that guards a resume."""
+"""A validated job: all that a worker needs to know."""
 
-import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.checkpoint.samples import sample_texts
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
-from tokenmill.errors import RequestError
-from tokenmill.io.source.corpus import Sizing, digest
+from tokenmill.io.source.corpus import Sizing
 from tokenmill.io.source.reading import Reading
-from tokenmill.options import DECLARATIONS, Options, flag
-from tokenmill.tasks.resolve import Resolver
-from tokenmill.tasks.settings import EmbedSettings, RankSettings, ScoreSettings, TaskSettings
+from tokenmill.job.fingerprint import tokenizer_identity, without_defaults
+from tokenmill.options import Options
+from tokenmill.tasks.base import Task
+from tokenmill.tasks.registry import declaration_of
+from tokenmill.tasks.resolve import gives_ids
+from tokenmill.tasks.settings import Settings
 
-_NO_LIMIT = 1 << 60
 # One core's nominal speed, in multiplications a second. Constants, so that plans are repeatable.
 _SPEEDS = {"exact": 120e9, "high": 300e9, "mixed": 350e9, "fast": 430e9}
 _SECONDS_A_TOKEN = 2e-6  # besides its products
@@ -41,189 +40,95 @@ class ModelRef:
 @dataclass(frozen=True)
 class Job:
     task: str
+    task_class: type[Task]
     models: tuple[ModelRef, ...]
     text: TextSettings
-    settings: TaskSettings
+    settings: Settings
     reading: Reading
     products_per_token: int  # of all the models together
 
     @property
     def seconds_per_token(self) -> float:
-        return (
-            self.products_per_token / _SPEEDS[self.models[0].arithmetic.precision]
-            + _SECONDS_A_TOKEN
-        )
+        speed = _SPEEDS[self.models[0].arithmetic.precision]
+        return self.products_per_token / speed + _SECONDS_A_TOKEN
 
     @property
     def joined(self) -> bool:
-        return isinstance(self.settings, ScoreSettings) and self.settings.joined
+        return self.settings.joined
 
     @property
     def chunked(self) -> bool:
-        return isinstance(self.settings, EmbedSettings) and self.settings.long == "chunk"
+        return self.settings.chunked
 
     @property
     def sizing(self) -> Sizing:
-        settings = self.settings
-        if isinstance(settings, ScoreSettings):
-            return Sizing(_NO_LIMIT, _NO_LIMIT if settings.joined else 4 * settings.context)
-        whole = isinstance(settings, EmbedSettings) and settings.long in ("chunk", "average")
-        return Sizing(_NO_LIMIT if whole else settings.max_tokens, _NO_LIMIT)
+        return self.settings.sizing
+
+    def make_task(self, models: Sequence[ModelFile], threads: int) -> Task:
+        arithmetic = [model.arithmetic for model in self.models]
+        return self.task_class(self.settings, self.text, self.reading, models, arithmetic, threads)
 
     def with_arithmetic(self, chosen: Sequence[Arithmetic]) -> "Job":
-        return replace(
-            self,
-            models=tuple(
-                replace(m, arithmetic=a) for m, a in zip(self.models, chosen, strict=True)
-            ),
-        )
+        models = []
+        for model, arithmetic in zip(self.models, chosen, strict=True):
+            models.append(replace(model, arithmetic=arithmetic))
+        return replace(self, models=tuple(models))
+
+    def with_chosen_arithmetic(
+        self, models: Sequence[ModelFile], options: Options, threads: int
+    ) -> "Job":
+        precision = declaration_of(self.task).precision(options)
+        choose = self.task_class.choose_arithmetic
+        chosen = [choose(model, self.settings, precision, threads) for model in models]
+        return self.with_arithmetic(chosen)
 
     def fingerprint(self, options: Options) -> dict[str, Any]:
-        special = self.text.special
-        return {
+        """All that decides a row's result, less what is at its default. See `with_defaults`."""
+        settings = {
             "task": self.task,
             "model": [model.sha256 for model in self.models],
             "arithmetic_version": ARITHMETIC_VERSION,
-            "device": "cpu",
-            "precision": requested_precision(self.task, options),
+            "device": options.device or "cpu",
+            "precision": declaration_of(self.task).precision(options),
             "tokenizer": tokenizer_identity(self.text),
-            "add_bos": special.add_bos,
-            "add_eos": special.add_eos,
+            "add_bos": self.text.special.add_bos,
+            "add_eos": self.text.special.add_eos,
             "parse_special": self.text.parse_special,
             "limit": options.limit,
-            **self.reading.fingerprint(),
-            **self._settings_by_option(),
         }
-
-    def _settings_by_option(self) -> dict[str, Any]:
-        settings = asdict(self.settings)
-        if isinstance(self.settings, RankSettings):
-            settings["rerank_template"] = settings.pop("template")
-            settings["rerank_style"] = settings.pop("style")
-            del settings["answers"]  # they follow from the model and the style
-        settings.pop("cut_from_unit", None)  # from the model, normalize and dimensions
-        return settings
-
-
-def tokenizer_identity(text: TextSettings) -> str | None:
-    if callable(function := text.replacement):  # known only by what it does
-        try:
-            return digest([[int(token) for token in function(sample)] for sample in sample_texts()])
-        except Exception as error:
-            raise RequestError(
-                f"The tokenizer function must turn text into a list of ids, but raised {error!r}."
-            ) from error
-    return function and hashlib.sha256(function.encode()).hexdigest()
-
-
-def requested_precision(task: str, options: Options) -> str:
-    if options.precision == "auto" and task != "embed":
-        return "high"  # the check that `auto` makes is on vectors
-    return options.precision or ("auto" if task == "embed" else "high")
-
-
-def kind_of_work(task: str, models: Sequence[ModelFile], options: Options) -> str:
-    """What each model does: under compare, embed or perplexity."""
-    if task != "compare":
-        return task
-    embeds = (
-        models[0].transformer.output is None
-        or options.pooling
-        or Resolver(models[0], options).stored_pooling()
-    )
-    kind = "embed" if embeds and not options.protocol else "perplexity"
-    for name in options.given():
-        if kind not in DECLARATIONS[name].tasks and name != "report":
-            raise RequestError(
-                f"{flag(name)} does not apply to comparing "
-                f"{'embedding' if kind == 'embed' else 'language'} models."
-            )
-    return kind
+        return without_defaults(settings | self.reading.fingerprint() | self.settings.fingerprint())
 
 
 def make_job(
     task: str, models: Sequence[ModelFile], options: Options, reading: Reading
 ) -> tuple[Job, dict[str, str]]:
     """The job, at `high` until its arithmetic is chosen, and where its settings came from."""
-    kind, options = (
-        kind_of_work(task, models, options),
-        replace(options, input_type=reading.input_type),
-    )
-    if reading.input_type != "text" and kind == "rerank":
-        raise RequestError("rerank reads two columns of text.")
-    resolver = Resolver(models[0], options)
-    text, settings = resolver.task(kind)
-    if not resolver.given_ids:
+    task_class = declaration_of(task).task_class().variant(models, options)
+    options = replace(options, input_type=reading.input_type)
+    text, settings, origins = task_class.resolve(models, options)
+    if not gives_ids(options):  # build what will be needed, so that its faults show now
         tokenizer = Tokenizer(models[0], text)
         _ = tokenizer.chat if reading.input_type == "chat" else tokenizer.splitter
-    if isinstance(settings, ScoreSettings):
-        if reading.input_type == "chat" and (settings.joined or reading.second_column):
-            raise RequestError(
-                "Chat rows are scored one by one and whole; use --chat-turns assistant to leave "
-                "out the prompts."
-            )
-        if settings.chat_turns == "assistant" and reading.input_type != "chat":
-            raise RequestError(
-                "--chat-turns needs a column of chat messages; for text, use --prompt-column."
-            )
-    if task == "compare":
-        _check_comparable(models, options, text, settings)
-
-    products = 0
-    for transformer in (model.transformer for model in models):
-        products += transformer.products_per_token + (
-            transformer.output.size if transformer.output and kind == "perplexity" else 0
-        )
-    if isinstance(settings, ScoreSettings):
-        products = products * settings.context // settings.stride
-    refs = tuple(
-        ModelRef(
-            m.label,
-            os.path.abspath(m.label) if os.path.exists(m.label) else m.label,
-            tuple(map(str, m.file.paths)),
-            m.sha256,
-            m.size,
-            Arithmetic("high"),
-            m.source_sha256,
-        )
-        for m in models
+    job = Job(
+        task=task,
+        task_class=task_class,
+        models=tuple(map(_reference, models)),
+        text=text,
+        settings=settings,
+        reading=reading,
+        products_per_token=task_class.products_per_token(models, settings),
     )
-    return Job(task, refs, text, settings, reading, products), resolver.origins
+    return job, origins
 
 
-def _check_comparable(
-    models: Sequence[ModelFile], options: Options, text: TextSettings, settings: TaskSettings
-) -> None:
-    if len(models) < 2:
-        raise RequestError("compare needs a base model and at least one other; give -m twice.")
-    if isinstance(settings, EmbedSettings) and (
-        settings.pooling == "none" or settings.long == "chunk"
-    ):
-        raise RequestError("compare needs one vector a row; use another --pooling or --long.")
-    base = models[0]
-    for other in models[1:]:
-        same = other.vocabulary_size == base.vocabulary_size
-        if same and options.input_type != "ids" and text.replacement is None:
-            same = base.splitter.same_tokens(other.splitter)
-        if not same:
-            raise RequestError(
-                f"{other.label} and {base.label} have different vocabularies, so they cannot be "
-                "compared token by token."
-            )
-        # Each candidate runs with the base's settings, and must be able to.
-        if isinstance(settings, ScoreSettings):
-            Resolver(other, replace(options, context=settings.context)).task("perplexity")
-        elif isinstance(settings, EmbedSettings):
-            if other.transformer.vector_width != base.transformer.vector_width:
-                raise RequestError(
-                    f"{other.label} and {base.label} give vectors of different widths."
-                )
-            forced: dict[str, Any] = {
-                "pooling": settings.pooling,
-                "max_tokens": settings.max_tokens,
-                "prompt_name": None,
-            }
-            if not Resolver(other, options).given_ids:
-                forced["add_bos"] = text.special.add_bos
-                forced["add_eos"] = text.special.add_eos
-            Resolver(other, replace(options, **forced)).task("embed")
+def _reference(model: ModelFile) -> ModelRef:
+    is_path = os.path.exists(model.label)
+    return ModelRef(
+        label=model.label,
+        source=os.path.abspath(model.label) if is_path else model.label,
+        paths=tuple(map(str, model.file.paths)),
+        sha256=model.sha256,
+        size=model.size,
+        arithmetic=Arithmetic("high"),
+        source_sha256=model.source_sha256,
+    )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
 from tokenmill.errors import RequestError
 from tokenmill.io.output.store import Store
@@ -18,13 +20,11 @@ from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.memory import as_paths, read_memory
 from tokenmill.io.source.readers import format_of
 from tokenmill.io.source.reading import Reading
-from tokenmill.job.job import Job, kind_of_work, make_job, requested_precision
-from tokenmill.job.precision import choose
-from tokenmill.options import DECLARATIONS, Options, flag
+from tokenmill.job.job import Job, make_job
+from tokenmill.options import Options, flag
 from tokenmill.progress import Progress
-from tokenmill.scheduler.executor import cluster_address
 from tokenmill.system import machine
-from tokenmill.tasks.settings import EmbedSettings
+from tokenmill.tasks.registry import declaration_of
 
 _SKIPPED_LISTED = 1000
 
@@ -60,10 +60,7 @@ class Request:
         }
 
     def with_chosen_arithmetic(self) -> Job:
-        precision = requested_precision(self.job.task, self.options)
-        return self.job.with_arithmetic(
-            [choose(model, self.job, precision, self.threads) for model in self.models]
-        )
+        return self.job.with_chosen_arithmetic(self.models, self.options, self.threads)
 
 
 def make_request(
@@ -74,15 +71,12 @@ def make_request(
     options: Options,
     progress: Progress,
 ) -> Request:
-    if task == "rerank" and not options.query_column:
-        raise RequestError("rerank needs --query-column.")
-    if options.report and not (
-        Path(options.report).absolute().parent.is_dir()
-        and options.report.lower().endswith((".html", ".htm"))
-    ):
-        raise RequestError(
-            f"--report needs a .html name in a folder that exists, not {options.report}."
-        )
+    declaration = declaration_of(task)
+    for name, declared in options.declared().items():
+        if declared.required and not getattr(options, name):
+            raise RequestError(f"{task} needs {flag(name)}.")
+    if options.report:
+        _check_report_name(Path(options.report))
     paths = as_paths(data)
     inputs = Inputs()
     if paths:
@@ -94,27 +88,10 @@ def make_request(
     models = [open_model(name) for name in model_names]
     if not models:
         raise RequestError("No model was given.")
-    if not cluster_address(options):
+    if not options.cluster_address():
         machine.check_fit(sum(model.size for model in models), options.workers or 1)
-    whole_files = kind_of_work(task, models, options) == "perplexity" and options.input_type in (
-        None,
-        "text",
-    )
-    reading = Reading(
-        column=options.column,
-        template=options.template,
-        input_type=options.input_type,
-        second_column=options.query_column or options.prompt_column,
-        group_column=options.group_by,
-        text_unit=options.text_unit or ("file" if whole_files else "line"),
-        header=options.header is not False,
-        verbatim=options.protocol == "llama.cpp",
-        format=options.format,
-        delimiter=options.delimiter,
-        quote=options.quote,
-        encoding=options.encoding,
-        keep=None if options.keep is None else tuple(options.keep),
-    )
+    task_class = declaration.task_class().variant(models, options)
+    reading = task_class.input_columns(_common_reading(options), options)
     _check_file_options(files, reading, options)
     if paths:
         reading = settle_reading(files, reading)
@@ -129,10 +106,31 @@ def make_request(
     return Request(job, origins, models, files, options, inputs.skipped)
 
 
+def _check_report_name(path: Path) -> None:
+    is_html = path.name.lower().endswith((".html", ".htm"))
+    if not is_html or not path.absolute().parent.is_dir():
+        raise RequestError(f"--report needs a .html name in a folder that exists, not {path}.")
+
+
+def _common_reading(options: Options) -> Reading:
+    return Reading(
+        column=options.column,
+        template=options.template,
+        input_type=options.input_type,
+        text_unit=options.text_unit or "line",
+        header=options.header is not False,
+        format=options.format,
+        delimiter=options.delimiter,
+        quote=options.quote,
+        encoding=options.encoding,
+        keep=None if options.keep is None else tuple(options.keep),
+    )
+
+
 def _check_file_options(files: Sequence[InputFile], reading: Reading, options: Options) -> None:
     present = {format_of(file, reading) for file in files}
     for name, value in options.given().items():
-        formats = DECLARATIONS[name].formats
+        formats = options.declared()[name].formats
         if formats and present.isdisjoint(formats):
             typed = flag(f"no_{name}") if value is False else flag(name)
             raise RequestError(
@@ -145,19 +143,16 @@ def _check_npy(job: Job, store: Store, options: Options) -> None:
         if options.fill is not None:
             raise RequestError("--fill applies only to a .npy output; other formats hold nulls.")
         return
-    settings = job.settings
-    if (
-        job.task != "embed"
-        or not isinstance(settings, EmbedSettings)
-        or job.chunked
-        or settings.pooling == "none"
-    ):
+    matrix = job.settings.npy_matrix
+    if matrix is None:
         raise RequestError(
             "A .npy output holds one vector for each row; use a folder, .parquet or .jsonl "
             "for this job."
         )
     if options.keep:
         raise RequestError("A .npy output holds only vectors; leave out --keep.")
-    whole_numbers = {"int8": range(-128, 128), "binary": range(256)}.get(settings.dtype)
-    if options.fill is not None and whole_numbers and options.fill not in whole_numbers:
-        raise RequestError(f"--fill {options.fill} does not fit --dtype {settings.dtype}.")
+    if options.fill is not None and np.issubdtype(matrix.dtype, np.integer):
+        limits = np.iinfo(matrix.dtype)
+        if options.fill not in range(limits.min, limits.max + 1):
+            dtype = options.given().get("dtype", matrix.dtype)
+            raise RequestError(f"--fill {options.fill} does not fit --dtype {dtype}.")

@@ -7,10 +7,9 @@ from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
 from tokenmill.errors import RequestError
 from tokenmill.io.output.manifest import Manifest
-from tokenmill.job.job import tokenizer_identity
-from tokenmill.options import DECLARATIONS, Options
-from tokenmill.scheduler.resume import stored_arithmetic
-from tokenmill.tasks.rerank.resolve import stored_rank_options
+from tokenmill.job.fingerprint import tokenizer_identity, with_defaults
+from tokenmill.options import Options
+from tokenmill.tasks.registry import options_of, task_class_of
 from tokenmill.tasks.resolve import Resolver
 
 # How a job read its corpus says nothing about later rows, and its precision is in its arithmetic.
@@ -19,14 +18,14 @@ _NOT_RESTORED = ("column", "template", "input_type", "tokenizer", "precision", "
 
 @dataclass(frozen=True)
 class StoredJob:
-    task: str  # what its model did: embed, perplexity or rerank
+    task: str  # whose work its model did
     options: dict[str, Any]
     arithmetic: Arithmetic
 
 
 def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, StoredJob]:
     stored = manifest.models[0]
-    settings = manifest.fingerprint
+    settings = with_defaults(manifest.fingerprint)
     if settings["arithmetic_version"] > ARITHMETIC_VERSION:
         raise RequestError(
             "That job is from a later tokenmill; upgrade, or load its model by name instead."
@@ -39,24 +38,14 @@ def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, Stor
         if tokenizer_identity(text) != settings["tokenizer"]:
             raise RequestError("That job used its own tokenizer; pass the same one as tokenizer=.")
 
-    task = settings["task"]
-    if task == "compare":
-        task = "perplexity" if "protocol" in settings else "embed"
-    options = {
-        name: settings[name]
-        for name, declared in DECLARATIONS.items()
-        if name in settings and name not in _NOT_RESTORED
-        if declared.loaded and task in declared.tasks
-    }
-    if task == "embed":
-        options["query_prompt"] = manifest.query_prompt
-    if task == "rerank":
-        options |= stored_rank_options(settings)
-    if options.get("long") == "chunk":  # a query is one vector
-        options |= {"long": "truncate", "overlap": None}
-    # Defaults that some protocols refuse to be given.
-    if options.get("chat_turns") == "all":
-        del options["chat_turns"]
-    if not options["parse_special"]:
-        del options["parse_special"]
-    return file, StoredJob(task, options, stored_arithmetic(manifest)[0])
+    task_class = task_class_of(settings)
+    task = task_class.based_on or settings["task"]
+    restored = task_class.settings_class.restored_options(settings)
+    restored["query_prompt"] = manifest.query_prompt
+    if not restored["parse_special"]:  # a default that some protocols refuse to be given
+        del restored["parse_special"]
+    options = {}
+    for name, declared in options_of(task).items():
+        if declared.loaded and name in restored and name not in _NOT_RESTORED:
+            options[name] = restored[name]
+    return file, StoredJob(task, options, Arithmetic.from_dict(stored["arithmetic"]))

@@ -1,8 +1,9 @@
-"""What `tokenmill inspect` and `tokenmill tokenize` show."""
+"""What `tokenmill inspect` and `tokenmill tokenize` find out."""
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,14 +12,15 @@ from gguf import GGMLQuantizationType as TensorType
 
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.models.weights import not_finite
+from tokenmill.core.text.special import Special
 from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.core.text.vocabulary import kind_of, split_name
 from tokenmill.errors import RequestError, RowError
-from tokenmill.options import DECLARATIONS, Options, flag
+from tokenmill.options import Options, flag
 from tokenmill.system import machine
-from tokenmill.tasks.resolve import Resolver
+from tokenmill.tasks.registry import TASKS, declaration_of, tasks_with
+from tokenmill.tasks.resolve import Resolver, stored_pooling
 
-_TASKS = ("embed", "perplexity", "rerank")
 _FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
 _ROWS_AT_ONCE = 1024
 
@@ -27,30 +29,70 @@ def tokenize(
     model: ModelFile, value: Any, options: Options, special: bool = True
 ) -> dict[str, Any]:
     resolver = Resolver(model, options)
-    settings = resolver.text()
+    text = resolver.text()
     resolver.refuse_unused_text_options()
     if not special:
         if options.add_bos or options.add_eos:
             raise RequestError("Give --no-special, or --add-bos and --add-eos, not both.")
-        settings = replace(
-            settings, special=replace(settings.special, add_bos=False, add_eos=False)
-        )
-    tokenizer = Tokenizer(model, settings)
-    if isinstance(row := tokenizer.tokenize([value])[0], RowError):
+        text = replace(text, special=replace(text.special, add_bos=False, add_eos=False))
+    tokenizer = Tokenizer(model, text)
+    row = tokenizer.tokenize([value])[0]
+    if isinstance(row, RowError):
         raise RequestError(f"Cannot tokenize that: {row}.")
     ids = row.framed.ids().tolist()
-    return {
-        "ids": ids,
-        "pieces": []
-        if callable(settings.replacement)
-        else list(map(tokenizer.splitter.piece, ids)),
-    }
+    pieces = [] if callable(text.replacement) else list(map(tokenizer.splitter.piece, ids))
+    return {"ids": ids, "pieces": pieces}
 
 
 def inspect(model: ModelFile, options: Options) -> dict[str, Any]:
-    file, resolver, problems = model.file, Resolver(model, options), []
+    resolver = Resolver(model, options)
     text = resolver.text()
-    facts: dict[str, Any] = {
+    facts = _file_facts(model, text.special)
+    problems: list[str] = []
+    tasks = {}
+    with _noted_in(problems):
+        splitter = Tokenizer(model, text).splitter
+        for name, token in (("bos", text.special.bos), ("eos", text.special.eos)):
+            facts[name] = None if token is None else splitter.piece(token)
+    with _noted_in(problems):
+        transformer = model.transformer
+        facts["layers"] = transformer.depth
+        facts["width"] = transformer.width
+        facts["context_length"] = transformer.context_length
+    if "layers" in facts:
+        facts["pooling"] = options.given().get("pooling") or stored_pooling(model)
+        for task in TASKS:
+            if not declaration_of(task).several_models:
+                tasks[task] = _inspect_task(model, options, task)
+        purpose = _purpose(model, options, facts["pooling"])
+        if "refused" in tasks[purpose]:
+            problems.append(tasks[purpose]["refused"])
+        _refuse_unused_options(model, options, tasks, purpose)
+        with _noted_in(problems):
+            machine.check_fit(model.size, 1)
+        with _noted_in(problems):
+            _check_weights(model)
+        if purpose == "perplexity" and facts["chat_template"]:
+            with _noted_in(problems):
+                Tokenizer(model, text).chat.check()
+    return facts | {"tasks": tasks, "origins": resolver.origins, "problems": _unique(problems)}
+
+
+@contextmanager
+def _noted_in(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        problems.append(str(error))
+
+
+def _unique(problems: list[str]) -> list[str]:
+    return list(dict.fromkeys(problems))
+
+
+def _file_facts(model: ModelFile, special: Special) -> dict[str, Any]:
+    file = model.file
+    return {
         "model": model.label,
         "path": str(file.paths[0]),
         "sha256": model.sha256,
@@ -62,73 +104,28 @@ def inspect(model: ModelFile, options: Options) -> dict[str, Any]:
         "vocabulary_size": model.vocabulary_size,
         "pre_tokenizer": split_name(file),
         "chat_template": "tokenizer.chat_template" in file.metadata,
-        "bos_id": text.special.bos,
-        "eos_id": text.special.eos,
-        "add_bos": text.special.add_bos,
-        "add_eos": text.special.add_eos,
-        "prompts": resolver.prompts(),
-    }
-    try:
-        splitter = Tokenizer(model, text).splitter
-        facts |= {
-            name: None if token is None else splitter.piece(token)
-            for name, token in (("bos", text.special.bos), ("eos", text.special.eos))
-        }
-    except RequestError as error:
-        problems.append(str(error))
-    tasks: dict[str, Any] = {}
-    try:
-        transformer = model.transformer
-    except RequestError as error:
-        return facts | {
-            "tasks": tasks,
-            "origins": resolver.origins,
-            "problems": [*problems, str(error)],
-        }
-
-    facts |= {
-        "layers": transformer.depth,
-        "width": transformer.width,
-        "context_length": transformer.context_length,
-    }
-    facts["pooling"] = options.pooling or resolver.stored_pooling()
-    for task in _TASKS:
-        tasks[task] = _inspect_task(model, options, task)
-    purpose = _purpose(model, options, facts["pooling"])
-    if "refused" in tasks[purpose]:
-        problems.append(tasks[purpose]["refused"])
-    _refuse_unused_options(model, options, tasks, purpose)
-    checks: list[Callable[[], object]] = [
-        lambda: machine.check_fit(model.size, 1),
-        lambda: _check_weights(model),
-    ]
-    if purpose == "perplexity" and facts["chat_template"]:
-        checks.append(lambda: Tokenizer(model, text).chat.check())
-    for check in checks:
-        try:
-            check()
-        except RequestError as error:
-            problems.append(str(error))
-    return facts | {
-        "tasks": tasks,
-        "origins": resolver.origins,
-        "problems": list(dict.fromkeys(problems)),
+        "bos_id": special.bos,
+        "eos_id": special.eos,
+        "add_bos": special.add_bos,
+        "add_eos": special.add_eos,
+        "prompts": model.prompts,
     }
 
 
 def _inspect_task(model: ModelFile, options: Options, task: str) -> dict[str, Any]:
-    given = options.given()
-    own = {name: value for name, value in given.items() if task in DECLARATIONS[name].tasks}
-    resolver = Resolver(model, Options(**own))
+    declaration = declaration_of(task)
+    own_options = declaration.options.taken_from(options)
     try:
-        return {"settings": asdict(resolver.task(task)[1]), "origins": resolver.origins}
+        task_class = declaration.task_class().variant([model], own_options)
+        resolved = task_class.resolve([model], own_options)
     except RequestError as error:
         return {"refused": str(error)}
+    return {"settings": asdict(resolved.settings), "origins": resolved.origins}
 
 
 def _purpose(model: ModelFile, options: Options, pooling: str | None) -> str:
     """The task that the model was made for, or that the options ask for."""
-    if options.rerank_style or "tokenmill.score_tokens" in model.file.metadata:
+    if "rerank_style" in options.given() or "tokenmill.score_tokens" in model.file.metadata:
         return "rerank"
     has_pipeline = "tokenmill.pooling" in model.file.metadata
     if pooling == "rank" or (model.transformer.classifier and not has_pipeline):
@@ -141,7 +138,7 @@ def _refuse_unused_options(
 ) -> None:
     shown = {purpose} | {task for task, found in tasks.items() if "settings" in found}
     for name in options.given():
-        if shown.isdisjoint(DECLARATIONS[name].tasks):
+        if shown.isdisjoint(tasks_with(name)):
             raise RequestError(
                 f"{flag(name)} applies to no task that {model.label} can do; leave it out."
             )

@@ -1,25 +1,19 @@
 """Summaries, as a person reads them in a terminal."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from tokenmill.progress import duration, printable
-from tokenmill.reports import tables
-from tokenmill.reports.tables import Summary, Table
+from tokenmill.progress import duration, file_size, printable
+from tokenmill.reports.columns import aligned
+from tokenmill.tasks.presentation import Distribution, Presentation, Table
+from tokenmill.tasks.registry import task_class_of
 
-_BAR_WIDTH, _GROUPS_SHOWN, _ROWS_FOR_HISTOGRAM = 40, 40, 20
+Summary = Mapping[str, Any]
+
+_BAR_WIDTH = 40
+_TABLE_ROWS_SHOWN = 40
 _SKIPPED_SHOWN = 5
-
-
-def aligned(table: Table, left: int = 1) -> Iterator[str]:
-    """The first `left` columns are aligned left, and the others right."""
-    table = [[printable(cell) for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        cells = (
-            cell.ljust(w) if i < left else cell.rjust(w)
-            for i, (cell, w) in enumerate(zip(row, widths, strict=True))
-        )
-        yield "  ".join(cells).rstrip()
 
 
 def summary_lines(summary: Summary) -> Iterator[str]:
@@ -34,51 +28,24 @@ def summary_lines(summary: Summary) -> Iterator[str]:
             f"{summary['failed_rows']:,} rows failed."
         )
         return
-    yield from _overview(summary)
+    shown = task_class_of(summary).present(summary)
+    yield from _overview(summary, shown)
     yield from _input(summary)
-    if pending := summary.get("pending"):
+    pending = summary.get("pending")
+    if pending:
         yield (
             f"An unfinished {pending['kind']} has {pending['rows']:,} of "
             f"{pending['rows_total']:,} rows; its command resumes it."
         )
-    if "candidates" in summary:
-        yield from ["", *aligned(tables.candidate_table(summary))]
-    elif "protocol" in summary:
-        yield from ["", *aligned(tables.perplexity_table(summary))]
-        if summary.get("groups"):
-            yield from ["", *aligned(tables.group_table(summary)[: _GROUPS_SHOWN + 1])]
-            if len(summary["groups"]) > _GROUPS_SHOWN:
-                yield f"--json lists all {len(summary['groups']):,} groups."
-        if summary["rows"] >= _ROWS_FOR_HISTOGRAM and summary["quantiles"]:
-            yield from _distribution(summary)
+    for table in shown.tables:
+        yield from _table(table)
+    if shown.distribution:
+        yield from _distribution(shown.distribution)
 
 
-def _overview(summary: Summary) -> Iterator[str]:
-    rate = (
-        f" ({summary['tokens_per_second']:,.0f} tokens/s while computing)"
-        if summary["tokens_per_second"]
-        else ""
-    )
-    place = f" Output: {printable(summary['output'])}" if summary["output"] else ""
-    yield (
-        f"Done: {summary['rows']:,} rows, {summary['tokens']:,} tokens in "
-        f"{duration(summary['seconds'])}{rate}.{place}"
-    )
-    precision = f"Precision: {summary['precision']}"
-    accuracy = summary["accuracy"] or {}
-    if "likelihood_kept" in accuracy:
-        rise = 1 - accuracy["likelihood_kept"]
-        precision += f" (expected to add {rise:.2%} to the corpus's perplexity; rows vary more)"
-    elif accuracy:
-        subject = "fast was refused: its" if summary["precision"] == "high" else "its"
-        cosine = accuracy["mean_cosine"]
-        precision += f" ({subject} mean cosine with high on built-in texts is {cosine:.5f})"
-    windows = (
-        f" Context {summary['context']:,}, stride {summary['stride']:,}."
-        if "protocol" in summary
-        else ""
-    )
-    yield f"{precision}.{windows}"
+def _overview(summary: Summary, shown: Presentation) -> Iterator[str]:
+    yield _done(summary)
+    yield f"{_precision(summary)}. {shown.beside_precision}".rstrip()
     if summary["shards_reused"]:
         yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
     if summary["failed_rows"]:
@@ -86,18 +53,31 @@ def _overview(summary: Summary) -> Iterator[str]:
             f"{summary['failed_rows']:,} rows failed, of which {summary['null_rows']:,} were "
             "null; the _error column says why."
         )
-    if "max_tokens" in summary:
-        limit = f"Limit: {summary['max_tokens']:,} tokens, from {summary['max_tokens_from']}."
-        dropped = (
-            f", dropping about {summary['dropped_share']:.1%} of the text"
-            if "dropped_share" in summary
-            else ""
-        )
-        yield limit + (
-            f" {summary['truncated_rows']:,} rows were truncated{dropped}."
-            if summary["truncated_rows"]
-            else ""
-        )
+    yield from map(printable, shown.notes)
+
+
+def _done(summary: Summary) -> str:
+    line = f"Done: {summary['rows']:,} rows, {summary['tokens']:,} tokens"
+    line += f" in {duration(summary['seconds'])}"
+    if summary["tokens_per_second"]:
+        line += f" ({summary['tokens_per_second']:,.0f} tokens/s while computing)"
+    line += "."
+    if summary["output"]:
+        line += f" Output: {printable(summary['output'])}"
+    return line
+
+
+def _precision(summary: Summary) -> str:
+    line = f"Precision: {summary['precision']}"
+    accuracy = summary["accuracy"]
+    if not accuracy:
+        return line
+    if "likelihood_kept" in accuracy:
+        rise = 1 - accuracy["likelihood_kept"]
+        return f"{line} (expected to add {rise:.2%} to the corpus's perplexity; rows vary more)"
+    subject = "fast was refused: its" if summary["precision"] == "high" else "its"
+    cosine = accuracy["mean_cosine"]
+    return f"{line} ({subject} mean cosine with high on built-in texts is {cosine:.5f})"
 
 
 def _input(summary: Summary) -> Iterator[str]:
@@ -113,27 +93,28 @@ def _input(summary: Summary) -> Iterator[str]:
     if summary["skipped_files"]:
         yield f"{summary['skipped_files']:,} files were left out:"
         shown = summary["skipped"][:_SKIPPED_SHOWN]
-        yield from (printable(f"  {file['file']} ({file['reason']})") for file in shown)
+        for file in shown:
+            yield printable(f"  {file['file']} ({file['reason']})")
         if summary["skipped_files"] > len(shown):
             yield "  and more, which --json lists."
 
 
-def _distribution(summary: Summary) -> Iterator[str]:
-    shares, values = zip(*summary["quantiles"].items(), strict=True)
-    header = ["Share of rows", *(f"{float(share):.0%}" for share in shares)]
-    yield from [
-        "",
-        *aligned([header, ["Perplexity up to", *(f"{value:,.1f}" for value in values)]]),
-        "",
-    ]
-    bins = summary["histogram"]
-    tallest = max(bin["count"] for bin in bins)
-    labels = aligned(
-        [[f"{bin['from']:,.1f}", "to", f"{bin['to']:,.1f}", f"{bin['count']:,}"] for bin in bins],
-        left=0,
-    )
-    for label, bin in zip(labels, bins, strict=True):
-        yield f"{label}  {'#' * -(-_BAR_WIDTH * bin['count'] // tallest)}".rstrip()
+def _table(table: Table) -> Iterator[str]:
+    yield ""
+    yield from aligned([table.header, *table.rows[:_TABLE_ROWS_SHOWN]])
+    if len(table.rows) > _TABLE_ROWS_SHOWN:
+        yield f"--json lists all {len(table.rows):,} {table.noun}."
+
+
+def _distribution(distribution: Distribution) -> Iterator[str]:
+    yield from _table(distribution.quantiles)
+    yield ""
+    bins = distribution.bins
+    tallest = max(bin.count for bin in bins)
+    labels = [[f"{bin.low:,.1f}", "to", f"{bin.high:,.1f}", f"{bin.count:,}"] for bin in bins]
+    for label, bin in zip(aligned(labels, left=0), bins, strict=True):
+        bar = "#" * math.ceil(_BAR_WIDTH * bin.count / tallest)
+        yield f"{label}  {bar}".rstrip()
 
 
 def _estimate(summary: Summary) -> Iterator[str]:
@@ -148,62 +129,7 @@ def _estimate(summary: Summary) -> Iterator[str]:
             ["Tokens", f"{summary['tokens']:,}"],
             ["Rows truncated", f"{summary['truncated_share']:.1%}"],
             ["Rows failed", f"{summary['failed_share']:.1%}"],
-            ["Output", tables.size(summary["output_bytes"])],
+            ["Output", file_size(summary["output_bytes"])],
             [f"Time on {summary['cores']} cores", duration(summary["expected_seconds"])],
         ]
     )
-
-
-def inspection_lines(facts: Summary) -> Iterator[str]:
-    types = ", ".join(f"{count} {name}" for name, count in facts["tensor_types"].items())
-    split = f", split as {facts['pre_tokenizer']}" if facts["pre_tokenizer"] else ""
-    rows = [
-        ["Model", facts["model"]],
-        ["File", f"{facts['path']} ({tables.size(facts['bytes'])})"],
-        ["Architecture", f"{facts['architecture']}, {facts['parameters']:,} parameters ({types})"],
-        ["Vocabulary", f"{facts['vocabulary']}, {facts['vocabulary_size']:,} tokens{split}"],
-    ]
-    if "layers" in facts:
-        rows.insert(
-            3,
-            [
-                "Shape",
-                f"{facts['layers']} layers, width {facts['width']:,}, context "
-                f"{facts['context_length']:,}",
-            ],
-        )
-    for edge, label in (("bos", "Start token"), ("eos", "End token")):
-        token = (
-            "none"
-            if facts[f"{edge}_id"] is None
-            else f"{facts.get(edge) or ''} ({facts[f'{edge}_id']})"
-        )
-        rows.append(
-            [
-                label,
-                f"{token}, {'added' if facts[f'add_{edge}'] else 'not added'} (from "
-                f"{facts['origins'][f'add_{edge}']})",
-            ]
-        )
-    rows += [
-        ["Chat template", "yes" if facts["chat_template"] else "no"],
-        ["Prompts", ", ".join(facts["prompts"]) or "none"],
-    ]
-    yield from aligned(rows, left=2)
-    for task, found in facts["tasks"].items():
-        if "refused" in found:
-            yield from ["", f"{task}: refused. {printable(found['refused'])}"]
-        else:
-            chosen = [
-                [f"  {name}", repr(value), f"from {found['origins'][name]}"]
-                for name, value in found["settings"].items()
-                if name in found["origins"]
-            ]
-            yield from ["", f"{task}:", *aligned(chosen, left=3)]
-    yield from [
-        "",
-        *(
-            [f"Problem: {printable(problem)}" for problem in facts["problems"]]
-            or ["No problems found."]
-        ),
-    ]

@@ -10,7 +10,6 @@ from tokenmill.io.output import single_file
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.store import OVERWRITE
 from tokenmill.scheduler.driver import Driver
-from tokenmill.tasks.settings import EmbedSettings
 
 
 def assemble(driver: Driver, schema: pa.Schema, summary: dict[str, Any]) -> None:
@@ -31,14 +30,11 @@ def _write(driver: Driver, schema: pa.Schema, file: IO[bytes]) -> None:
     elif name.endswith(".jsonl"):
         single_file.write_json_lines(_counted_tables(driver), file)
     else:
-        settings = driver.job.settings
-        assert isinstance(settings, EmbedSettings)
-        width = settings.dimensions
-        if settings.dtype == "binary":
-            width = (width + 7) // 8
-        shape = (driver.totals.counts["rows"], width)
-        tables = _counted_tables(driver, ["embedding", "_file", "_row", "_error"])
-        single_file.write_npy(tables, file, shape, settings.dtype, driver.options.fill)
+        matrix = driver.job.settings.npy_matrix
+        assert matrix
+        shape = (driver.totals.counts["rows"], matrix.width)
+        tables = _counted_tables(driver, [matrix.column, "_file", "_row", "_error"])
+        single_file.write_npy(tables, file, matrix.column, shape, matrix.dtype, driver.options.fill)
 
 
 def _counted_tables(driver: Driver, columns: list[str] | None = None) -> Iterator[pa.Table]:

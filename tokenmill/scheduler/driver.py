@@ -10,6 +10,7 @@ from tokenmill.errors import NULL, JobError
 from tokenmill.io.checksum import read_checked
 from tokenmill.io.output.store import OVERWRITE, Receipt, Store
 from tokenmill.io.source.corpus import decode_schema
+from tokenmill.job.fingerprint import with_defaults
 from tokenmill.options import Options
 from tokenmill.scheduler import retries
 from tokenmill.scheduler.plan import Plan, seconds_of, valid_receipts
@@ -97,7 +98,7 @@ class Driver:
         manifest = plan.manifest
         provenance: dict[str, object] = {
             "version": __version__,
-            "settings": manifest.fingerprint,
+            "settings": with_defaults(manifest.fingerprint),
             "precision": self.job.models[0].arithmetic.precision,
         }
         kept = decode_schema(manifest.kept)

@@ -14,18 +14,14 @@ from tokenmill.io.source.corpus import Slice, Source, encode_schema
 from tokenmill.io.source.readers import read_pieces
 from tokenmill.io.source.reading import UNREADABLE
 from tokenmill.io.source.values import estimate_tokens
-from tokenmill.job.job import Job
 from tokenmill.job.request import Request
 from tokenmill.scheduler.resume import kept_schema
 from tokenmill.system import machine
-from tokenmill.tasks.registry import make_task
-from tokenmill.tasks.settings import ScoreSettings
 from tokenmill.workers.part import PartBuilder
 from tokenmill.workers.shard import Shard, ShardRows
 
 _FILES, _BYTES_READ, _ROWS_FROM_PIECE = 32, 256 << 20, 512
 _SECONDS_TIMED = 2.0
-_LONGEST_SAMPLE = 1 << 14  # characters of a row that is scored whole
 
 
 def _sample(request: Request) -> tuple[pa.Table, float, float]:
@@ -75,29 +71,16 @@ def _sample(request: Request) -> tuple[pa.Table, float, float]:
     )
 
 
-def _by_rows(job: Job) -> tuple[Job, float]:
-    """A job that scores rows alone, and how many times the real one reads each token."""
-    if isinstance(settings := job.settings, ScoreSettings) and settings.joined:
-        return replace(
-            job, settings=replace(settings, protocol="document", stride=settings.context)
-        ), settings.context / settings.stride
-    return job, 1.0
-
-
 def estimate(request: Request) -> dict[str, Any]:
     sample, rows, corpus_cost = _sample(request)
-    job, overlap = _by_rows(request.with_chosen_arithmetic())
-    task, column = make_task(job, request.models, request.threads), job.reading.column
+    estimation = request.job.settings.estimation()
+    job = replace(request.with_chosen_arithmetic(), settings=estimation.settings)
+    task, column = job.make_task(request.models, request.threads), job.reading.column
     schema = encode_schema(sample.schema)
     source_of_sample = Source("", 0, 0, "", "", schema=schema, pieces=[[len(sample)]])
     kept = kept_schema(job, [source_of_sample], request.options.keep)
-    if (
-        isinstance(job.settings, ScoreSettings)
-        and column
-        and job.reading.input_type == "text"
-        and len(sample)
-    ):
-        heads = [text and text[:_LONGEST_SAMPLE] for text in sample[column].to_pylist()]
+    if estimation.longest_text and column and job.reading.input_type == "text" and len(sample):
+        heads = [text and text[: estimation.longest_text] for text in sample[column].to_pylist()]
         sample = sample.set_column(
             sample.column_names.index(column), column, pa.array(heads, sample[column].type)
         )
@@ -132,9 +115,9 @@ def estimate(request: Request) -> dict[str, Any]:
         cost += int((source.tokens.clip(max=job.sizing.most_tokens) + 1).sum())
         counts = {name: total + builder.totals.counts[name] for name, total in counts.items()}
 
-    scale, settings = corpus_cost / max(1, cost) * overlap, request.job.settings
-    if isinstance(settings, ScoreSettings) and settings.chunks:
-        scale = min(scale, settings.chunks * settings.context / max(1, counts["tokens"]))
+    scale = corpus_cost / max(1, cost) * estimation.reads_per_token
+    if estimation.most_tokens:
+        scale = min(scale, estimation.most_tokens / max(1, counts["tokens"]))
     cores = (
         (request.options.workers or 0) * (request.options.threads or 1)
         if request.options.address

@@ -1,14 +1,12 @@
 """Decide where work runs: in this process, on a private Ray, or on the user's cluster."""
 
 import math
-import os
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from tokenmill.errors import RequestError
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.options import Options
 from tokenmill.progress import Progress
@@ -21,13 +19,6 @@ from tokenmill.workers.worker import Worker
 T = TypeVar("T")
 _SECONDS_THAT_REPAY_RAY = 60
 _WORKERS_ON_A_MACHINE, _INPUTS_CHECKED = 16, 64
-
-
-def cluster_address(options: Options) -> str | None:
-    if options.address and options.workers == 0:
-        raise RequestError("--workers 0 runs in this process; give it or --address, not both.")
-    address = options.address or os.environ.get("RAY_ADDRESS")
-    return None if options.workers == 0 or address == "local" else address
 
 
 class Crew(ExitStack):
@@ -55,7 +46,7 @@ class Crew(ExitStack):
         if options.workers is not None:
             return options.workers > 0
         # Without an output, the job's state is in a temporary folder that other nodes cannot see.
-        asked = options.address or (cluster_address(options) and kept_output)
+        asked = options.address or (options.cluster_address() and kept_output)
         return bool(
             asked or self._dispatcher or core_seconds / machine.cpus() > _SECONDS_THAT_REPAY_RAY
         )
@@ -78,7 +69,7 @@ class Crew(ExitStack):
 
     def _start_ray(self) -> Dispatcher:
         options, job, store, cpus = self._options, self.local.job, self.local.store, machine.cpus()
-        workers, threads, address = options.workers, options.threads or 1, cluster_address(options)
+        workers, threads, address = options.workers, options.threads or 1, options.cluster_address()
         if not address and not caller_has_ray():
             model_bytes = sum(model.size for model in job.models)
             room = min(

@@ -11,7 +11,6 @@ from tokenmill.io.output.store import Receipt, Store
 from tokenmill.io.source.corpus import Slice, Source, digest
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.job.job import Job
-from tokenmill.tasks.settings import ScoreSettings
 from tokenmill.workers.shard import Shard
 
 _LONGEST_SECONDS, _SHORTEST_SECONDS, _SHARDS_IN_SMALL_JOB = 60.0, 2.0, 64
@@ -36,10 +35,11 @@ def extend_plan(
     )
     budget, start = seconds / job.seconds_per_token, manifest.rows
     end, ends = start + sum(source.rows for source in new), []
-    if isinstance(job.settings, ScoreSettings) and not manifest.share_tokens:
-        manifest.share_tokens = max(int(budget), 2 * job.settings.context)
+    window_tokens = job.settings.window_tokens
+    if window_tokens and not manifest.share_tokens:
+        manifest.share_tokens = max(int(budget), 2 * window_tokens)
         if shard_rows:
-            manifest.share_tokens = min(manifest.share_tokens, shard_rows * job.settings.context)
+            manifest.share_tokens = min(manifest.share_tokens, shard_rows * window_tokens)
     if shard_rows:
         manifest.shard_rows = shard_rows
         ends = list(range(start + shard_rows, end, shard_rows))

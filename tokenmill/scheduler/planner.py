@@ -17,7 +17,7 @@ from tokenmill.scheduler import resume, retries
 from tokenmill.scheduler.executor import Crew
 from tokenmill.scheduler.plan import Layout, Plan, extend_plan
 from tokenmill.scheduler.retries import Call, retried
-from tokenmill.tasks.compare import NEIGHBOUR_SAMPLE
+from tokenmill.tasks.base import SAMPLE_ROWS
 
 _SURVEYED_HERE_BYTES, _SURVEY_BYTES_A_SECOND = 64 << 20, 10e6
 
@@ -66,7 +66,7 @@ class Planner:
             first = not manifest.shard_ends
             extend_plan(manifest, self.job, new, self.options.shard_rows)
             if first:
-                manifest.sample_every = max(1, math.ceil(manifest.rows / NEIGHBOUR_SAMPLE))
+                manifest.sample_every = max(1, math.ceil(manifest.rows / SAMPLE_ROWS))
         return Plan(manifest, self.job, self.files)
 
     def _on_files(self, method: str, files: Sequence[InputFile] | Sequence[Source]) -> list[Any]:

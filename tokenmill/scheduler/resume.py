@@ -15,6 +15,7 @@ from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.schemas import common_type, unify
 from tokenmill.io.source.corpus import Source, decode_schema
 from tokenmill.io.source.reading import match_column
+from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.job import Job
 
 _NAMES = {
@@ -40,8 +41,9 @@ def check_settings(manifest: Manifest, fingerprint: dict[str, Any], job: Job) ->
     if manifest.fingerprint["arithmetic_version"] != fingerprint["arithmetic_version"]:
         raise mismatch("it ran on a version of tokenmill with other arithmetic")
     changes = []
-    for key, now in fingerprint.items():
-        before = manifest.fingerprint.get(key)
+    stored = with_defaults(manifest.fingerprint)
+    for key, now in with_defaults(fingerprint).items():
+        before = stored.get(key)
         if before == now or (
             key == "precision" and now == stored_arithmetic(manifest)[0].precision
         ):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from tokenmill.errors import MismatchError, RequestError, StorageError
@@ -27,8 +28,9 @@ from tokenmill.scheduler.executor import Crew
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.retries import stopped_by
-from tokenmill.tasks.compare import NEIGHBOUR_SAMPLE, SAMPLED_VECTORS, CompareEmbeddings
+from tokenmill.tasks.base import SAMPLE_ROWS, Rows
 from tokenmill.workers.part import output_schema
+from tokenmill.workers.shard import Shard, ShardRows
 from tokenmill.workers.worker import Worker
 
 PathLike = str | os.PathLike[str]
@@ -147,7 +149,8 @@ class _Run:
                 from tokenmill.reports.html import write_report
 
                 check_report(options.report, request.files)  # hours may have passed
-                write_report(options.report, summary, driver, plan)
+                worst_rows = _read_worst_rows(summary, driver, plan)
+                write_report(options.report, summary, worker.task, worst_rows)
         summary["seconds"] = time.monotonic() - self.started
         summary["tokens_per_second"] = driver.tokens_per_second
         store.finish(summary)
@@ -197,7 +200,7 @@ def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
         "shards_reused": driver.shards_reused,
         "workers": driver.crew.workers,
     }
-    summary |= task.summarize(totals)
+    summary |= msgspec.to_builtins(task.summarize(totals, _read_sample(driver)))
     if "max_tokens" in request.origins:
         summary["max_tokens_from"] = request.origins["max_tokens"]
     if totals.worst:
@@ -208,13 +211,26 @@ def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
         summary["worst_rows"] = [
             {"index": index, "file": part.file.name, "row": part.start} for index, part in places
         ]
-    if isinstance(task, CompareEmbeddings):
-        columns = [table[0].drop_null() for table in driver.store.tables([SAMPLED_VECTORS])]
-        sampled = pa.chunked_array(
-            [chunk for c in columns for chunk in c.chunks], task.fields()[SAMPLED_VECTORS]
-        )
-        for candidate, agreement in zip(
-            summary["candidates"], task.neighbour_agreement(sampled[:NEIGHBOUR_SAMPLE]), strict=True
-        ):
-            candidate["neighbour_agreement"] = agreement
     return summary
+
+
+def _read_sample(driver: Driver) -> pa.ChunkedArray | None:
+    task = driver.crew.local.task
+    if task.sampled_column is None:
+        return None
+    chunks = []
+    for table in driver.store.tables([task.sampled_column]):
+        chunks += table[0].drop_null().chunks
+    return pa.chunked_array(chunks, task.fields()[task.sampled_column])[:SAMPLE_ROWS]
+
+
+def _read_worst_rows(summary: dict[str, Any], driver: Driver, plan: Plan) -> list[Rows]:
+    worst = summary.get("worst_rows", [])
+    driver.planner.restage(plan.manifest, {row["file"] for row in worst})
+    found = []
+    for row in worst:
+        index = row["index"]
+        slices = tuple(part for _, part, _ in plan.layout.cover(index, index + 1))
+        shard = Shard(0, "", index, slices, 0)
+        found.append(ShardRows.read(shard, driver.crew.local.corpus).rows([0]))
+    return found

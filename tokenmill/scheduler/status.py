@@ -8,6 +8,7 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import OVERWRITE, Store
 from tokenmill.io.retry import reason_of
+from tokenmill.job.fingerprint import with_defaults
 from tokenmill.scheduler.plan import valid_receipts
 from tokenmill.tasks.totals import Totals
 
@@ -67,7 +68,7 @@ def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
         "task": manifest.fingerprint["task"],
         "model": manifest.models[0]["label"],
         "precision": manifest.models[0]["arithmetic"]["precision"],
-        "settings": manifest.fingerprint,
+        "settings": with_defaults(manifest.fingerprint),
         "rows_total": manifest.rows,
         "shards": len(manifest.shard_ends),
         "shards_done": shards_done,

@@ -1,88 +1,198 @@
-"""What every task provides. A task computes rows on a worker, and sums them up on the driver."""
+"""What every task provides. The scheduler, the workers and the reports know tasks only by this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.backends import open_backend
 from tokenmill.core.backends.base import Backend
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.text.tokenizer import Tokenizer
-from tokenmill.job.job import Job
+from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
+from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.records import as_text
+from tokenmill.tasks.agreement import allowed_error
+from tokenmill.tasks.presentation import Excerpt, Presentation
+from tokenmill.tasks.resolve import Resolved
+from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.totals import Totals
 
-PARENT = "\0parent"  # in a table of results: the input that each one belongs to
+SAMPLE_ROWS = 4096  # at most this many rows, evenly spread, keep a task's `sampled_column`
+_EXCERPT_CHARACTERS = 1200
 
 
 class Rows(NamedTuple):
-    values: Sequence[Any]
-    seconds: Sequence[Any] | None = None  # queries, or prompts
-    measured: dict[int, np.ndarray] | None = None  # long rows that other workers have decoded
+    values: Sequence[Any]  # texts, chats or token ids; a RowError for one that was unreadable
+    second_values: Sequence[Any] | None = None  # of the second column: queries, or prompts
+    precomputed: dict[int, np.ndarray] | None = None  # long rows' sections, end to end, by row
+
+
+@dataclass
+class Prepared:
+    """Rows as the model will read them. A task's subclass adds their tokens."""
+
+    n_tokens: np.ndarray  # [row]: summed over its results; 0 for a row with an error
+    errors: dict[int, str]  # by row
 
 
 class Task(ABC):
-    slice_tokens = 1 << 17  # computed at a time; it bounds a worker's memory
+    """The class settles a job before it starts. An instance computes rows and sums them up."""
 
-    def __init__(self, job: Job, models: Sequence[ModelFile], threads: int = 1) -> None:
-        self.job, self.models, self.threads = job, models, threads
-        self.tokenizer = Tokenizer(models[0], job.text)
+    settings_class: ClassVar[type[Settings]]
+    # The task whose work each model does, and so whose options `load(OUT)` restores, if another.
+    based_on: ClassVar[str | None] = None
+    # A result column that only a sample of the rows keep, for `summarize`.
+    sampled_column: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        settings: Settings,
+        text: TextSettings,
+        reading: Reading,
+        models: Sequence[ModelFile],
+        arithmetic: Sequence[Arithmetic],
+        threads: int,
+    ) -> None:
+        self.settings = settings
+        self.reading = reading
+        self.models = models
+        self.arithmetic = arithmetic
+        self.threads = threads
+        self.tokenizer = Tokenizer(models[0], text)
 
     @cached_property
     def backend(self) -> Backend:
-        arithmetic = [model.arithmetic for model in self.job.models]
-        return open_backend("cpu", self.models, arithmetic, self.threads)
+        return open_backend("cpu", self.models, self.arithmetic, self.threads)
+
+    # Settling a job. `options` is of the class that the task declares.
+
+    @classmethod
+    def variant(cls, models: Sequence[ModelFile], options: Any) -> type["Task"]:
+        """The class that does the work, for a task that has one for each kind of model."""
+        return cls
+
+    @classmethod
+    def stored_variant(cls, stored: Mapping[str, Any]) -> type["Task"]:
+        """The `variant` that wrote a fingerprint or a summary."""
+        return cls
+
+    @classmethod
+    def input_columns(cls, reading: Reading, options: Any) -> Reading:
+        """The `reading` of the common options, with the task's own columns and defaults."""
+        return reading
+
+    @classmethod
+    @abstractmethod
+    def resolve(cls, models: Sequence[ModelFile], options: Any) -> Resolved:
+        """Settle every setting, or raise a RequestError."""
+
+    @classmethod
+    def products_per_token(cls, models: Sequence[ModelFile], settings: Any) -> int:
+        """Multiplications for each token of the input, by all the models together."""
+        return sum(model.transformer.products_per_token for model in models)
+
+    @classmethod
+    def choose_arithmetic(
+        cls, model: ModelFile, settings: Any, precision: str, threads: int
+    ) -> Arithmetic:
+        """A task that can check its results on built-in texts may choose cheaper formats."""
+        return Arithmetic(precision)
+
+    # Computing rows.
+
+    @property
+    def slice_tokens(self) -> int:
+        """How many are computed at a time. It bounds a worker's memory."""
+        return 1 << 17
 
     @abstractmethod
     def fields(self) -> dict[str, pa.DataType]:
         """The result columns, after `_file`, `_row`, `_error` and `n_tokens`."""
 
     @abstractmethod
-    def compute(self, rows: Rows) -> pa.Table:
-        """One or more results for each row, in order, as `results` makes them."""
+    def prepare(self, rows: Rows) -> Prepared:
+        """Tokenize. This needs no back end."""
 
     @abstractmethod
+    def run(self, prepared: Any) -> Any:
+        """The back end's outputs, as NumPy arrays."""
+
+    @abstractmethod
+    def finish(self, prepared: Any, outputs: Any) -> pa.Table:
+        """One or more results for each row, in order, as `results_table` makes them."""
+
+    def compute(self, rows: Rows) -> pa.Table:
+        prepared = self.prepare(rows)
+        return self.finish(prepared, self.run(prepared))
+
+    def warm_up(self) -> None:
+        """Load the weights, the kernels and the tokenizer, so that faults show at the start."""
+        row = [0, 0] if self.reading.input_type == "ids" else "a b"
+        second_values = [row] if self.reading.second_column else None
+        self.compute(Rows([row], second_values))
+
+    # Only for settings that are `joined`, or that have `window_tokens`.
+
+    @property
+    def shard_reading(self) -> Reading:
+        """How the rows that shards cover are read: the inputs, or the tables from `join`."""
+        return self.reading
+
+    def join(self, values: Iterator[Any]) -> Iterator[pa.Table]:
+        """Make new rows of the whole corpus. The output keeps their column `first_token`."""
+        raise NotImplementedError
+
+    def run_section(self, prepared: Any, index: int, count: int) -> np.ndarray:
+        """One of `count` sections of the outputs for one long row. See `Rows.precomputed`."""
+        raise NotImplementedError
+
+    # Checking results that were computed elsewhere, or by another version.
+
+    def fragile_rows(self, prepared: Any) -> list[int]:
+        """Those whose tokens earn them more bits than the job's arithmetic names."""
+        return []
+
+    def agree(self, a: pa.Table, b: pa.Table, precision: str) -> bool:
+        """Whether two tables of results for the same rows differ only by the precision's error."""
+        exact = ["n_tokens"]
+        for name, kind in self.fields().items():
+            if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+                exact.append(name)
+        if not a["_error"].is_null().equals(b["_error"].is_null()):
+            return False
+        if not all(a[name].equals(b[name]) for name in exact):
+            return False
+        good = a["_error"].is_null()
+        return self.values_agree(a.filter(good), b.filter(good), allowed_error(precision))
+
+    @abstractmethod
+    def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
+        """For results without errors, whose whole numbers are equal. See `allowed_error`."""
+
+    # Summing up.
+
     def count(
         self, results: pa.Table, totals: Totals, groups: Sequence[str] | None
     ) -> np.ndarray | None:
-        """Add results to the totals. May return how bad each is, or NaN, for a report."""
+        """Add to the totals that every task has. May return how bad each result is, or NaN."""
+        return None
 
     @abstractmethod
-    def summarize(self, totals: Totals) -> dict[str, Any]:
-        """The task's own part of the summary."""
+    def summarize(self, totals: Totals, sample: pa.ChunkedArray | None) -> msgspec.Struct:
+        """The task's own part of the summary. `sample` is what `sampled_column` holds."""
 
+    @classmethod
+    def present(cls, summary: Mapping[str, Any]) -> Presentation:
+        """What people are shown of the task's part of a whole summary."""
+        return Presentation()
 
-def results(
-    parents: Sequence[int] | np.ndarray, columns: dict[str, pa.Array], errors: dict[int, str]
-) -> pa.Table:
-    """The good results, with a row of nulls in its place for each error."""
-    good = pa.table(
-        {PARENT: pa.array(parents, pa.int64()), "_error": pa.nulls(len(parents), pa.string())}
-        | columns
-    )
-    if not errors:
-        return good
-    failed = {name: pa.nulls(len(errors), good[name].type) for name in good.column_names}
-    failed |= {
-        PARENT: pa.array(errors, pa.int64()),
-        "_error": pa.array(errors.values(), pa.string()),
-    }
-    order = np.argsort(np.concatenate([np.asarray(parents, int), list(errors)]), kind="stable")
-    return pa.concat_tables([good, pa.table(failed)]).take(order)
-
-
-def lists(values: pa.Array | np.ndarray, lengths: Sequence[int] | np.ndarray) -> pa.Array:
-    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, values)
-
-
-def matrix_rows(matrix: np.ndarray) -> pa.Array:
-    return lists(matrix.ravel(), np.full(len(matrix), matrix.shape[1]))
-
-
-def numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """As float64, with NaN for null."""
-    return np.array(column.to_numpy(), np.float64)
+    def excerpt(self, row: Rows) -> Excerpt:
+        """The start of one of the worst rows."""
+        text = as_text(row.values[0]) or ""
+        return Excerpt([(text[:_EXCERPT_CHARACTERS], None)])

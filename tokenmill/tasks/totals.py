@@ -5,13 +5,20 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
+import msgspec
 import numpy as np
 
 FIXED_POINT = 2**40
 _BINS_PER_NAT = 256  # of a histogram of logarithms: each bin is 0.4% wide
-_SMALLEST, _WORST_KEPT = 1e-12, 10
+_SMALLEST = 1e-12  # a histogram counts anything less as this, and gives it back as 0
+_WORST_KEPT = 10
+
+
+class Bin(msgspec.Struct, rename={"low": "from", "high": "to"}):
+    low: float
+    high: float
+    count: int
 
 
 @dataclass
@@ -31,10 +38,10 @@ class Totals:
         return self.counts[name] / FIXED_POINT
 
     def add_to_histogram(self, name: str, values: np.ndarray) -> None:
-        bins = np.floor(np.log(np.maximum(values, _SMALLEST)) * _BINS_PER_NAT).astype(int)
-        self.counts.update(
-            {f"{name}/{bin}": count for bin, count in Counter(bins.tolist()).items()}
-        )
+        logarithms = np.log(np.maximum(values, _SMALLEST))
+        bins = np.floor(logarithms * _BINS_PER_NAT).astype(int)
+        for number, count in Counter(bins.tolist()).items():
+            self.counts[f"{name}/{number}"] += count
 
     def histogram(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The middle of each occupied bin, in order, and its count."""
@@ -43,31 +50,32 @@ class Totals:
         values = np.exp((numbers + 0.5) / _BINS_PER_NAT)
         return np.where(values < 2 * _SMALLEST, 0, values), counts
 
-    def quantiles(self, name: str, shares: Iterable[float]) -> dict[str, float] | None:
+    def quantiles(self, name: str, fractions: Iterable[float]) -> dict[str, float] | None:
         values, counts = self.histogram(name)
         if not len(counts):
             return None
         ranks = counts.cumsum()
-        return {
-            f"{share:g}": float(values[np.searchsorted(ranks, math.ceil(share * ranks[-1]))])
-            for share in shares
-        }
+        quantiles = {}
+        for fraction in fractions:
+            rank = math.ceil(fraction * ranks[-1])
+            quantiles[f"{fraction:g}"] = float(values[np.searchsorted(ranks, rank)])
+        return quantiles
 
-    def coarse_histogram(self, name: str, bins: int = 16) -> list[dict[str, Any]]:
+    def coarse_histogram(self, name: str, most_bins: int = 16) -> list[Bin]:
         values, counts = self.histogram(name)
         if not len(counts):
             return []
         values = np.maximum(values, _SMALLEST)
-        edges = np.geomspace(values[0] / 1.002, values[-1] * 1.002, min(bins, len(values)) + 1)
-        found = np.histogram(values, edges, weights=counts)[0]
-        return [
-            {"from": float(a), "to": float(b), "count": int(n)}
-            for a, b, n in zip(edges, edges[1:], found, strict=False)
-        ]
+        bins = min(most_bins, len(values))
+        edges = np.geomspace(values[0] / 1.002, values[-1] * 1.002, bins + 1)
+        heights, _ = np.histogram(values, edges, weights=counts)
+        return [Bin(float(edges[i]), float(edges[i + 1]), int(heights[i])) for i in range(bins)]
 
     def under(self, name: str) -> dict[str, int]:
-        return {
-            key[len(name) + 1 :]: count
-            for key, count in self.counts.items()
-            if key.startswith(name + "/")
-        }
+        """The counts whose keys start with `name/`, by the rest of the key."""
+        prefix = name + "/"
+        found = {}
+        for key, count in self.counts.items():
+            if key.startswith(prefix):
+                found[key.removeprefix(prefix)] = count
+        return found

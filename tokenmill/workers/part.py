@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 from tokenmill.errors import NULL
 from tokenmill.io.schemas import conform
 from tokenmill.io.source.records import as_text
-from tokenmill.tasks.base import PARENT, Task, numbers
-from tokenmill.tasks.compare import SAMPLED_VECTORS
-from tokenmill.tasks.embed.task import CHUNK_TEXT
+from tokenmill.tasks.base import Task
+from tokenmill.tasks.results import CHUNK_TEXT, PARENT, numbers
 from tokenmill.tasks.totals import Totals
 from tokenmill.workers.shard import ShardRows
 
@@ -77,22 +76,21 @@ class PartBuilder:
             "_file": self._names.take(self._name_of_row[rows]),
             "_row": pa.array(self._numbers[rows]),
         }
-        if SAMPLED_VECTORS in table.column_names:
+        sampled = self.task.sampled_column
+        if sampled:
             skipped = (rows + self.source.shard.first_row) % self.sample_every != 0
-            own[SAMPLED_VECTORS] = table[SAMPLED_VECTORS].take(
-                pa.array(np.arange(len(rows)), mask=skipped)
-            )
+            own[sampled] = table[sampled].take(pa.array(np.arange(len(rows)), mask=skipped))
         names = self.schema.names[len(kept) :]
         return pa.Table.from_arrays(
             [*kept, *(own[n] if n in own else table[n] for n in names)], schema=self.schema
         )
 
     def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.Array:
-        job = self.task.job
+        reading = self.task.reading
         column = self._inputs[name]
-        if not job.chunked:  # one result for each row, so no copy is needed
+        if not self.task.settings.chunked:  # one result for each row, so no copy is needed
             return column.slice(rows[0], len(rows))
-        if name != job.reading.column or job.reading.input_type != "text":
+        if name != reading.column or reading.input_type != "text":
             return _beside_chunks(column, rows)
         # Only a row without chunk text keeps its own: a copy for each chunk would be quadratic.
         chunks = table[CHUNK_TEXT].combine_chunks()

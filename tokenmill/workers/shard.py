@@ -11,7 +11,8 @@ from tokenmill.errors import RowError
 from tokenmill.io.source.corpus import Corpus, Slice
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.values import column_values, estimate_tokens, row_values
-from tokenmill.tasks.base import PARENT, Rows, Task
+from tokenmill.tasks.base import Rows, Task
+from tokenmill.tasks.results import PARENT
 
 _SLICE_ROWS, _BYTES_WORTH_A_SLICE = 4096, 32 << 10
 
@@ -72,7 +73,7 @@ class ShardRows:
         return Rows([self.values[index] for index in indices], seconds, known)
 
     def slices(self, task: Task, start: int, stop: int) -> Iterator[range]:
-        costs = self.tokens.clip(max=task.job.sizing.most_tokens).cumsum()
+        costs = self.tokens.clip(max=task.settings.sizing.most_tokens).cumsum()
         while start < stop:
             end = int(np.searchsorted(costs, costs[start] + task.slice_tokens))
             yield range(start, end := min(max(end, start + 1), start + _SLICE_ROWS, stop))

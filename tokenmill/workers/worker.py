@@ -1,9 +1,7 @@
 """A worker: a plain class that Ray can host, or the driver can call in its own process."""
 
 import io
-import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,20 +14,11 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.store import Receipt, Store
 from tokenmill.io.source.corpus import Corpus, Slice, Source, content_hash
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.io.source.readers import tidied
-from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.values import row_values
 from tokenmill.job.job import Job
-from tokenmill.tasks.base import Rows
-from tokenmill.tasks.perplexity.passages import Passage, Passages
-from tokenmill.tasks.perplexity.task import PerplexityTask
-from tokenmill.tasks.registry import make_task
+from tokenmill.tasks.base import Prepared
 from tokenmill.workers.part import PartBuilder
 from tokenmill.workers.shard import Shard, ShardRows
-
-# How the windows of a joined corpus are staged.
-WINDOWS = Reading(column="ids", input_type="ids", second_column="n_scored")
-_WINDOW_TOKENS_IN_PIECE = 1 << 20
 
 
 class Target(NamedTuple):
@@ -45,23 +34,17 @@ class Target(NamedTuple):
 class Worker:
     def __init__(self, job: Job, store: Store, models: Sequence[ModelFile], threads: int) -> None:
         self.job, self.store = job, store
-        self.task = make_task(job, models, threads)
+        self.task = job.make_task(models, threads)
         self.inputs = Corpus(job.reading, store.staging)
-        self.corpus = (
-            Corpus(WINDOWS, store.staging) if job.joined else self.inputs
-        )  # what shards cover
+        self.corpus = self.inputs  # what shards cover
+        if job.joined:
+            self.corpus = Corpus(self.task.shard_reading, store.staging)
         self.advance: Callable[[int, int], None] = lambda rows, tokens: None
-        self._long_row: tuple[object, Passage | RowError] | None = None
+        self._long_row: tuple[object, Prepared] | None = None
 
     def warm_up(self) -> None:
         """Load the weights, the kernels and the tokenizer, so that faults show at the start."""
-        row = [0, 0] if self.job.reading.input_type == "ids" or self.job.joined else "a b"
-        self.task.compute(
-            Rows(
-                [row],
-                [1 if self.job.joined else row] if self.corpus.reading.second_column else None,
-            )
-        )
+        self.task.warm_up()
 
     def ping(self) -> None:
         pass
@@ -77,8 +60,6 @@ class Worker:
 
     def join(self, source: Source, slices: Sequence[Slice]) -> Source:
         """Tokenize the inputs as one text, and stage its windows as rows."""
-        task = self.task
-        assert isinstance(task, PerplexityTask)
 
         def values() -> Iterator[object]:
             for part in slices:
@@ -92,19 +73,7 @@ class Worker:
                     if value is not None:
                         yield value
 
-        def tables() -> Iterator[pa.Table]:
-            windows = Passages(task.tokenizer, task.settings).of_corpus(values())
-            while some := list(
-                islice(windows, math.ceil(_WINDOW_TOKENS_IN_PIECE / task.settings.context))
-            ):
-                columns = {
-                    "ids": [ids for _, ids in some],
-                    "n_scored": [w.end - w.first for w, _ in some],
-                    "first_token": [w.start for w, _ in some],
-                }
-                yield tidied(pa.table(columns), WINDOWS)
-
-        return self.corpus.stage(source, tables(), self.job.sizing)
+        return self.corpus.stage(source, self.task.join(values()), self.job.sizing)
 
     def run(self, shard: Shard, target: Target) -> Receipt:
         source = ShardRows.read(shard, self.corpus)
@@ -139,18 +108,12 @@ class Worker:
 
     def run_share(self, shard: Shard, row: int, share: int) -> None:
         """Decode some of the windows of one long row."""
-        assert isinstance(self.task, PerplexityTask)
         if self._long_row is None or self._long_row[0] != (shard.identity, row):
             self._long_row = (
                 (shard.identity, row),
-                self.task.passages(ShardRows.read(shard, self.corpus).rows([row]))[0],
+                self.task.prepare(ShardRows.read(shard, self.corpus).rows([row])),
             )
-        passage, measures = self._long_row[1], np.zeros(0)
-        if isinstance(passage, Passage):
-            count, shares = len(passage.windows), shard.shared_rows[row]
-            measures = self.task.decode(
-                [passage], slice(count * share // shares, count * (share + 1) // shares)
-            )[0]
+        measures = self.task.run_section(self._long_row[1], share, shard.shared_rows[row])
         file = io.BytesIO()
         np.save(file, measures)
         write_checked(share_location(self.store, shard, row, share), file.getvalue())

@@ -20,8 +20,9 @@ from tokenmill.core.models import qwen3_reranker
 from tokenmill.options import Options
 from tokenmill.reports import describe
 from tokenmill.system import cache
-from tokenmill.tasks.embed.embedder import Embedder
-from tokenmill.tasks.rerank.resolve import stored_rank_options
+from tokenmill.tasks.embed import EmbedOptions
+from tokenmill.tasks.embed.task import EmbedTask
+from tokenmill.tasks.rerank.settings import RankSettings
 
 # The `sha256` that `tokenmill inspect --json` gave for each tiny folder at commit 220bf2a.
 FIRST = json.loads((FIXTURES / "first_conversions.json").read_text())
@@ -163,15 +164,15 @@ def test_a_job_stops_when_its_file_is_overwritten_and_resumes_with_the_first(tmp
     model = shutil.copy(first, tmp_path / "m.gguf")
     rows = texts(40)
     options = {"precision": "exact", "shard_rows": 10, "workers": 0}
-    embed = Embedder.embed
+    embed = EmbedTask.prepare
 
-    def overwriting(self, values):
-        if rows[20] in values:
+    def overwriting(self, batch):
+        if rows[20] in batch.values:
             shutil.copyfile(other, model)
-        return embed(self, values)
+        return embed(self, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Embedder, "embed", overwriting)
+        patch.setattr(EmbedTask, "prepare", overwriting)
         with pytest.raises(JobError, match="overwritten"):
             tokenmill.embed(rows, model, tmp_path / "out", **options)
     shutil.copyfile(first, model)
@@ -271,11 +272,11 @@ def test_an_output_keeps_its_style_and_its_instruction(tmp_path):
     usual = expected("qwen3-reranker")["scores"]
     assert np.abs(scores - usual).min() > 1e-3
     older = {"rerank_template": qwen3_reranker.TEMPLATE.replace("Given a web", "Given any")}
-    assert stored_rank_options(older) == {
+    assert RankSettings.restored_options(older) == older | {
         "rerank_style": "qwen3",
         "prompt": "Given any search query, retrieve relevant passages that answer the query",
     }
-    assert stored_rank_options({"rerank_template": None}) == {}
+    assert RankSettings.restored_options({"rerank_template": None}) == {"rerank_template": None}
 
 
 def test_an_instruction_stays_text():
@@ -308,4 +309,4 @@ def test_inspect_and_tokenize_refuse_options_that_would_do_nothing():
     with pytest.raises(RequestError, match="--no-special"):
         describe.tokenize(model, "a", Options(add_bos=True), special=False)
     with pytest.raises(RequestError, match="--prompt-name applies to no task"):
-        describe.inspect(open_model(TINY / "gpt2"), Options(prompt_name="query"))
+        describe.inspect(open_model(TINY / "gpt2"), EmbedOptions(prompt_name="query"))

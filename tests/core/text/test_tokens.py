@@ -26,6 +26,7 @@ from tokenmill.core.text import splitter
 from tokenmill.core.text.splits import SPLITS
 from tokenmill.options import Options
 from tokenmill.reports import describe
+from tokenmill.tasks.registry import check_options
 
 BOS, EOS, USER, ASSISTANT, END_OF_TEXT = 0, 2, 3, 4, 7
 AWKWARD = [
@@ -51,7 +52,7 @@ def original(name):
 
 
 def ids(model, text, special=True, **options):
-    return describe.tokenize(open_model(model), text, Options(**options), special)["ids"]
+    return describe.tokenize(open_model(model), text, check_options(None, options), special)["ids"]
 
 
 def test_llama_cpp_test_vectors(data):

@@ -14,8 +14,6 @@ from tokenmill.errors import JobError
 from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.python_values import python_values
 
-VECTOR_TYPES = {"float32": np.float32, "float16": np.float16, "int8": np.int8, "binary": np.uint8}
-
 
 def write_parquet(tables: Iterable[pa.Table], file: IO[bytes], schema: pa.Schema) -> None:
     with parquet_writer(file, schema) as writer:
@@ -62,16 +60,17 @@ def _plain(value: Any) -> Any:
 def write_npy(
     tables: Iterable[pa.Table],
     file: IO[bytes],
+    name: str,
     shape: tuple[int, int],
     dtype: str,
     fill: float | None,
 ) -> None:
-    type = np.dtype(VECTOR_TYPES[dtype])
+    type = np.dtype(dtype)
     np.lib.format.write_array_header_1_0(
         file, {"descr": type.str, "fortran_order": False, "shape": shape}
     )
     for table in tables:
-        column = table["embedding"].combine_chunks()
+        column = table[name].combine_chunks()
         vectors = column.flatten().to_numpy().reshape(-1, shape[1])
         if column.null_count:
             if fill is None:

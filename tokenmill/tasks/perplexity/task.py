@@ -1,50 +1,102 @@
-"""The perplexity task."""
+"""Score rows with a language model: lay windows over each, decode them, and sum the NLLs."""
 
-import math
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.checkpoint.model_file import ModelFile
+from tokenmill.core.models.batch import Tokens
 from tokenmill.errors import NOT_FINITE, JobError, RowError
-from tokenmill.tasks.base import Rows, Task, lists, numbers, results
+from tokenmill.io.source.reading import Reading
+from tokenmill.tasks.agreement import rows_with_more_bits, within
+from tokenmill.tasks.base import Prepared, Rows, Task
+from tokenmill.tasks.perplexity import PerplexityOptions
+from tokenmill.tasks.perplexity.corpus import WINDOW_READING, window_passage, window_tables
 from tokenmill.tasks.perplexity.passages import Passage, Passages
-from tokenmill.tasks.perplexity.windows import Window
-from tokenmill.tasks.settings import ScoreSettings
+from tokenmill.tasks.perplexity.resolve import PerplexityResolver
+from tokenmill.tasks.perplexity.settings import ScoreSettings
+from tokenmill.tasks.perplexity.summary import (
+    PerplexitySummary,
+    bits_per_byte,
+    perplexity_of,
+    present_perplexity,
+    summarize_perplexity,
+)
+from tokenmill.tasks.presentation import Excerpt, Presentation
+from tokenmill.tasks.resolve import Resolved
+from tokenmill.tasks.results import list_column, numbers, results_table
 from tokenmill.tasks.totals import Totals
 
-QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
 MAX_GROUPS = 100_000
-_SQUARES, _BYTES, _WORDS = "\0squares", "\0bytes", "\0words"
-_WINDOWS_AT_ONCE = 256
-_LARGEST_EXPONENT = 700
+_TOTALS_OF_A_GROUP = 6  # at most
+_WINDOWS_AT_ONCE = 256  # for each thread
+_EXCERPT_TOKENS = 300
+_EXCERPT_HISTORY = 30  # tokens shown before the first that is scored
+
+_SQUARES = "\0squares"
+_BYTES = "\0bytes"
+_WORDS = "\0words"
+_SUMMED_COLUMNS = {"nll": "nll", "squares": _SQUARES, "n_scored": "n_scored", "bytes": _BYTES}
 
 
-def exp(value: float) -> float:
-    return math.exp(min(value, _LARGEST_EXPONENT))
+@dataclass
+class PreparedPassages(Prepared):
+    rows: Rows
+    passages: dict[int, Passage]  # by row, for those without an error
 
 
-def standard_error(total: float, squares: float, count: int) -> float | None:
-    """Of a mean over tokens, which it takes to be independent, as llama-perplexity does."""
-    return (
-        math.sqrt(max(0, squares / count - (total / count) ** 2) / (count - 1))
-        if count > 1
-        else None
-    )
+class Scored(NamedTuple):
+    value: Any  # the row
+    passage: Passage
+    measures: np.ndarray  # [token that counts, model, measure]; the first measure is the NLL
 
 
 class PerplexityTask(Task):
-    @cached_property
-    def settings(self) -> ScoreSettings:
-        assert isinstance(self.job.settings, ScoreSettings)
-        return self.job.settings
+    settings_class = ScoreSettings
+    settings: ScoreSettings
 
-    @cached_property
-    def slice_tokens(self) -> int:  # type: ignore[override]
+    @classmethod
+    def input_columns(cls, reading: Reading, options: Any) -> Reading:
+        own = PerplexityOptions.taken_from(options)
+        if own.text_unit is None and own.input_type in (None, "text"):
+            reading = replace(reading, text_unit="file")
+        return replace(
+            reading,
+            second_column=own.prompt_column,
+            group_column=own.group_by,
+            verbatim=own.protocol == "llama.cpp",
+        )
+
+    @classmethod
+    def resolve(cls, models: Sequence[ModelFile], options: Any) -> Resolved:
+        return PerplexityResolver(models[0], PerplexityOptions.taken_from(options)).resolve()
+
+    @classmethod
+    def products_per_token(cls, models: Sequence[ModelFile], settings: ScoreSettings) -> int:
+        products = super().products_per_token(models, settings)
+        for model in models:
+            assert model.transformer.output
+            products += model.transformer.output.size
+        return products * settings.context // settings.stride
+
+    @classmethod
+    def choose_arithmetic(
+        cls, model: ModelFile, settings: ScoreSettings, precision: str, threads: int
+    ) -> Arithmetic:
+        if precision in ("exact", "high") or cls.based_on:  # compared models must all have the same
+            return Arithmetic(precision)
+        from tokenmill.core.precision.ladder import choose_arithmetic
+
+        return choose_arithmetic(model, precision, None, "cpu", threads)
+
+    @property
+    def slice_tokens(self) -> int:
         return max(1 << 13, 8 * self.threads * self.settings.context)
 
     def fields(self) -> dict[str, pa.DataType]:
@@ -58,130 +110,148 @@ class PerplexityTask(Task):
             fields |= {"token_ids": pa.list_(pa.int32()), "token_logprobs": pa.list_(pa.float32())}
         return fields
 
-    def passages(self, rows: Rows) -> list[Passage | RowError]:
+    def prepare(self, rows: Rows) -> PreparedPassages:
+        prepared = PreparedPassages(np.zeros(len(rows.values), int), {}, rows, {})
+        for row, passage in enumerate(self._passages(rows)):
+            if isinstance(passage, RowError):
+                prepared.errors[row] = str(passage)
+            else:
+                prepared.passages[row] = passage
+                prepared.n_tokens[row] = len(passage.ids)
+        return prepared
+
+    def _passages(self, rows: Rows) -> list[Passage | RowError]:
         if not self.settings.joined:
-            return Passages(self.tokenizer, self.settings).of_rows(rows.values, rows.seconds)
-        return [
-            self._staged_window(ids, scored)
-            for ids, scored in zip(rows.values, rows.seconds or [], strict=True)
-        ]
+            return Passages(self.tokenizer, self.settings).of_rows(rows.values, rows.second_values)
+        windows = zip(rows.values, rows.second_values or [], strict=True)
+        return [window_passage(self.tokenizer, ids, n_scored) for ids, n_scored in windows]
 
-    def _staged_window(self, value: Any, scored: int) -> Passage | RowError:
-        if isinstance(value, RowError):
-            return value
-        ids = np.array(value, np.int32)
-        n_bytes = (
-            self.tokenizer.splitter.count_bytes(ids[-scored:])
-            if self.tokenizer.is_text("")
-            else None
-        )
-        return Passage(ids, [Window(0, len(ids) - scored, len(ids))], None, n_bytes)
+    def run(self, prepared: PreparedPassages) -> dict[int, np.ndarray]:
+        """[scored token, model, measure] by row."""
+        precomputed = prepared.rows.precomputed or {}
+        rows = [row for row in prepared.passages if row not in precomputed]
+        decoded = self.decode([prepared.passages[row] for row in rows])
+        return precomputed | dict(zip(rows, decoded, strict=True))
 
-    def decode(self, passages: Sequence[Passage], share: slice = slice(None)) -> list[np.ndarray]:
-        """[scored token, model, measure] for each passage, over the given share of its windows."""
+    def decode(self, passages: Sequence[Passage]) -> list[np.ndarray]:
+        """[scored token, model, measure] for each passage."""
+        measures = 1 if len(self.models) == 1 else 3
+        no_tokens = np.zeros((0, len(self.models), measures))
+        by_window = self._decode_windows(passages)
+        decoded = []
+        for passage in passages:
+            own = islice(by_window, len(passage.windows))
+            decoded.append(np.concatenate([no_tokens, *own]))
+        return decoded
+
+    def _decode_windows(self, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
+        """Windows overlap, so only some of them are cut out of their passages at a time."""
         from tokenmill.core.inference.scoring import measure_windows
 
-        def measured() -> Iterator[np.ndarray]:
-            windows = (
-                (w.cut(p.ids, p.bos), w.end - w.first) for p in passages for w in p.windows[share]
-            )
-            while some := list(islice(windows, _WINDOWS_AT_ONCE * self.threads)):
-                yield from measure_windows(self.backend, some)
+        waiting = []
+        for passage in passages:
+            for window in passage.windows:
+                waiting.append((window.cut(passage.ids, passage.bos), window.n_scored))
+                if len(waiting) == _WINDOWS_AT_ONCE * self.threads:
+                    yield from measure_windows(self.backend, waiting)
+                    waiting = []
+        if waiting:
+            yield from measure_windows(self.backend, waiting)
 
-        found, nothing = (
-            measured(),
-            np.zeros((0, len(self.models), 1 if len(self.models) == 1 else 3)),
-        )
-        return [
-            np.concatenate([nothing, *islice(found, len(passage.windows[share]))])
-            for passage in passages
-        ]
+    def finish(self, prepared: PreparedPassages, outputs: dict[int, np.ndarray]) -> pa.Table:
+        errors = dict(prepared.errors)
+        scored = {}
+        for row, passage in prepared.passages.items():
+            measures = outputs[row]
+            if not np.isfinite(measures).all():
+                errors[row] = NOT_FINITE
+                continue
+            if passage.counted is not None:
+                measures = measures[passage.counted]
+            scored[row] = Scored(prepared.rows.values[row], passage, measures)
+        return results_table(list(scored), self.columns(list(scored.values())), errors)
 
-    def measure(self, rows: Rows) -> tuple[dict[int, tuple[Passage, np.ndarray]], dict[int, str]]:
-        passages = dict(enumerate(self.passages(rows)))
-        errors = {
-            index: str(passage)
-            for index, passage in passages.items()
-            if isinstance(passage, RowError)
-        }
-        good = {
-            index: passage for index, passage in passages.items() if isinstance(passage, Passage)
-        }
-        known = rows.measured or {}
-        decoded = iter(
-            self.decode([passage for index, passage in good.items() if index not in known])
-        )
-        found = {}
-        for index, passage in good.items():
-            measures = known[index] if index in known else next(decoded)
-            if np.isfinite(measures).all():
-                found[index] = (
-                    passage,
-                    measures if passage.counted is None else measures[passage.counted],
-                )
-            else:
-                errors[index] = NOT_FINITE
-        return found, errors
-
-    def compute(self, rows: Rows) -> pa.Table:
-        found, errors = self.measure(rows)
-        return results(list(found), self.columns(rows, found), errors)
-
-    def columns(
-        self, rows: Rows, found: dict[int, tuple[Passage, np.ndarray]]
-    ) -> dict[str, pa.Array]:
-        passages = [passage for passage, _ in found.values()]
-        surprises = [np.ascontiguousarray(measures[:, 0, 0]) for _, measures in found.values()]
-        sums, counts = [float(row.sum()) for row in surprises], [len(row) for row in surprises]
-        sizes = [
-            passage.n_bytes if count else None
-            for passage, count in zip(passages, counts, strict=True)
-        ]
+    def columns(self, scored: list[Scored]) -> dict[str, pa.Array]:
+        token_nlls = [np.ascontiguousarray(row.measures[:, 0, 0]) for row in scored]
+        nlls = [float(own.sum()) for own in token_nlls]
+        squares = [float(np.square(own).sum()) for own in token_nlls]
+        counts = [len(own) for own in token_nlls]
+        sizes = [row.passage.n_bytes if len(row.measures) else None for row in scored]
         columns = {
-            "n_tokens": pa.array([len(passage.ids) for passage in passages], pa.int64()),
-            "perplexity": pa.array(
-                [exp(s / n) if n else None for s, n in zip(sums, counts, strict=True)], pa.float64()
-            ),
-            "nll": pa.array(sums, pa.float64()),
+            "n_tokens": pa.array([len(row.passage.ids) for row in scored], pa.int64()),
+            "perplexity": pa.array(list(map(perplexity_of, nlls, counts)), pa.float64()),
+            "nll": pa.array(nlls, pa.float64()),
             "n_scored": pa.array(counts, pa.int64()),
-            "bits_per_byte": pa.array(
-                [s / n / math.log(2) if n else None for s, n in zip(sums, sizes, strict=True)],
-                pa.float64(),
-            ),
-            _SQUARES: pa.array([float(np.square(row).sum()) for row in surprises], pa.float64()),
+            "bits_per_byte": pa.array(list(map(bits_per_byte, nlls, sizes)), pa.float64()),
+            _SQUARES: pa.array(squares, pa.float64()),
             _BYTES: pa.array(sizes, pa.int64()),
         }
         if self.settings.protocol == "lm-eval":
-            texts = [rows.values[index] for index in found]
-            columns[_WORDS] = pa.array(
-                [len(re.split(r"\s+", t)) if self.tokenizer.is_text(t) else None for t in texts],
-                pa.int64(),
-            )
+            columns[_WORDS] = pa.array([self._words(row.value) for row in scored], pa.int64())
         if self.settings.per_token:
-            columns["token_ids"] = lists(
-                np.concatenate([np.zeros(0, np.int32), *(p.targets for p in passages)]), counts
-            )
-            columns["token_logprobs"] = lists(
-                -np.concatenate([[], *surprises]).astype(np.float32), counts
-            )
+            targets = [row.passage.targets for row in scored]
+            ids = np.concatenate([np.zeros(0, np.int32), *targets])
+            logprobs = -np.concatenate([[], *token_nlls]).astype(np.float32)
+            columns["token_ids"] = list_column(ids, counts)
+            columns["token_logprobs"] = list_column(logprobs, counts)
         return columns
+
+    def _words(self, value: Any) -> int | None:
+        """As lm-evaluation-harness counts them."""
+        return len(re.split(r"\s+", value)) if self.tokenizer.is_text(value) else None
+
+    def warm_up(self) -> None:
+        if self.settings.joined:
+            self.compute(Rows([[0, 0]], [1]))
+        else:
+            super().warm_up()
+
+    @property
+    def shard_reading(self) -> Reading:
+        return WINDOW_READING if self.settings.joined else self.reading
+
+    def join(self, values: Iterator[Any]) -> Iterator[pa.Table]:
+        return window_tables(self.tokenizer, self.settings, values)
+
+    def run_section(self, prepared: PreparedPassages, index: int, count: int) -> np.ndarray:
+        if prepared.errors:
+            return np.zeros(0)
+        passage = prepared.passages[0]
+        start = len(passage.windows) * index // count
+        stop = len(passage.windows) * (index + 1) // count
+        return self.decode([replace(passage, windows=passage.windows[start:stop])])[0]
+
+    def fragile_rows(self, prepared: PreparedPassages) -> list[int]:
+        from tokenmill.core.inference.routing import route_windows
+
+        rows = []
+        sequences = []
+        for row, passage in prepared.passages.items():
+            for window in passage.windows:
+                read = window.cut(passage.ids, passage.bos)[:-1]  # the last is only predicted
+                rows.append(row)
+                sequences.append(Tokens(read, len(read) - window.n_scored, len(read)))
+        return rows_with_more_bits(route_windows(self.arithmetic[0], sequences), rows)
+
+    def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
+        if self.settings.per_token and a["token_ids"].to_pylist() != b["token_ids"].to_pylist():
+            return False
+        return within(numbers(a["nll"]), numbers(b["nll"]), error * numbers(a["n_scored"]))
 
     def count(
         self, results: pa.Table, totals: Totals, groups: Sequence[str] | None
     ) -> np.ndarray | None:
-        sums = {
-            name: np.nan_to_num(numbers(results[name]))
-            for name in ("nll", _SQUARES, "n_scored", _BYTES)
-        }
-        members: dict[str, list[int] | slice] = {"": slice(None)}
-        for index, group in enumerate(groups or ()):
-            members.setdefault(f"group/{group}/", []).append(index)  # type: ignore[union-attr]
-        for prefix, rows in members.items():
-            for name, values in sums.items():
-                totals.add_real(prefix + name.lstrip("\0"), values[rows].tolist())
-            if isinstance(rows, list):
-                totals.counts[f"group_rows/{prefix[6:-1]}"] += len(rows)
-        if len(totals.counts) > 6 * MAX_GROUPS:
+        members: dict[str, list[int]] = {}
+        for row, group in enumerate(groups or ()):
+            members.setdefault(group, []).append(row)
+        for group, rows in members.items():
+            totals.counts[f"group_rows/{group}"] += len(rows)
+        for name, column in _SUMMED_COLUMNS.items():
+            values = np.nan_to_num(numbers(results[column]))
+            totals.add_real(name, values.tolist())
+            for group, rows in members.items():
+                totals.add_real(f"group/{group}/{name}", values[rows].tolist())
+        if len(totals.counts) > _TOTALS_OF_A_GROUP * MAX_GROUPS:
             raise JobError(
                 f"--group-by has more than {MAX_GROUPS:,} values; group the output's rows instead."
             )
@@ -191,40 +261,23 @@ class PerplexityTask(Task):
         totals.add_to_histogram("perplexity", perplexities[~np.isnan(perplexities)])
         return perplexities
 
-    def summarize(self, totals: Totals) -> dict[str, Any]:
-        settings, nll = self.settings, totals.real("nll")
-        summary = _figures(totals, "") | {
-            "protocol": settings.protocol,
-            "context": settings.context,
-            "stride": settings.stride,
-        }
-        if settings.protocol == "lm-eval":
-            for unit, count in (("word", totals.counts["words"]), ("byte", totals.real("bytes"))):
-                summary[f"{unit}_perplexity"] = exp(nll / count) if count else None
-        summary |= {
-            "quantiles": totals.quantiles("perplexity", QUANTILES),
-            "histogram": totals.coarse_histogram("perplexity"),
-        }
-        if self.job.reading.group_column:
-            groups = sorted(totals.under("group_rows").items())
-            summary["groups"] = {
-                name: {"rows": rows} | _figures(totals, f"group/{name}/") for name, rows in groups
-            }
-        return summary
+    def summarize(self, totals: Totals, sample: pa.ChunkedArray | None) -> PerplexitySummary:
+        return summarize_perplexity(self.settings, totals, bool(self.reading.group_column))
 
+    @classmethod
+    def present(cls, summary: Mapping[str, Any]) -> Presentation:
+        return present_perplexity(summary)
 
-def _figures(totals: Totals, prefix: str) -> dict[str, Any]:
-    nll, squares, count, size = (
-        totals.real(prefix + name) for name in ("nll", "squares", "n_scored", "bytes")
-    )
-    perplexity, error = (
-        exp(nll / count) if count else None,
-        standard_error(nll, squares, int(count)),
-    )
-    return {
-        "perplexity": perplexity,
-        "stderr": perplexity * error if perplexity and error is not None else None,
-        "nll": nll,
-        "n_scored": int(count),
-        "bits_per_byte": nll / size / math.log(2) if size else None,
-    }
+    def excerpt(self, row: Rows) -> Excerpt:
+        """The row's first window, decoded again for each token's NLL."""
+        passage = self.prepare(row).passages[0]
+        window = passage.windows[0]
+        nlls = self.decode([replace(passage, windows=[window])])[0][:, 0, 0]
+        start = max(0, window.first - _EXCERPT_HISTORY)
+        stop = window.first + min(len(nlls), _EXCERPT_TOKENS)
+        tokens = []
+        for position, spelling in enumerate(self.tokenizer.spell(passage.ids[start:stop]), start):
+            scored = position - window.first
+            counts = scored >= 0 and (passage.counted is None or passage.counted[scored])
+            tokens.append((spelling, float(nlls[scored]) if counts else None))
+        return Excerpt(tokens, is_cut=stop < len(passage.ids))

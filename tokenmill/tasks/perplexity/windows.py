@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.settings import ScoreSettings
+from tokenmill.tasks.perplexity.settings import ScoreSettings
 
 
 class Window(NamedTuple):
@@ -14,6 +14,10 @@ class Window(NamedTuple):
     start: int
     first: int
     end: int
+
+    @property
+    def n_scored(self) -> int:
+        return self.end - self.first
 
     def cut(self, ids: np.ndarray, bos: int | None) -> np.ndarray:
         """Its tokens. A `bos` takes the first slot, whose own token is never scored."""
@@ -27,20 +31,22 @@ def lay_windows(
     count: int, settings: ScoreSettings, has_bos: bool, first: int = 1
 ) -> Iterator[Window]:
     """Windows over `count` tokens, which include any BOS. Those before `first` are only read."""
-    context, stride = settings.context, settings.stride
+    context = settings.context
     if settings.protocol == "llama.cpp":
         for start in range(0, count - context + 1, context):
             yield Window(start, start + context // 2 + 1, start + context)
         return
+    # BOS stands where a token would, and cannot predict from the middle of a text.
+    most_scored = min(settings.stride, context - 1 if has_bos else context)
     start = 0
     while first < count:
         if settings.protocol == "hf":
             end = min(start + context, count)
             first = max(first, start + 1)
         else:
-            # BOS stands where a token would, and cannot predict from the middle of a text.
-            end = min(max(first + min(stride, context - has_bos), context + 1), count)
+            end = min(max(first + most_scored, context + 1), count)
             start = max(0, end - 1 - context)
         if first < end:
             yield Window(start, first, end)
-        start, first = start + stride, end
+        start += settings.stride
+        first = end

@@ -1,8 +1,6 @@
 """Settle how a reranker is given a pair, and where its score is read."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,39 +8,28 @@ from tokenmill.core.gguf_file import Strings
 from tokenmill.core.models import qwen3_reranker
 from tokenmill.core.text.pairs import template_parts
 from tokenmill.core.text.special import Special
-from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
+from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.errors import RequestError, RowError
-from tokenmill.tasks.settings import RankSettings
+from tokenmill.tasks.rerank import RerankOptions
+from tokenmill.tasks.rerank.settings import RankSettings
+from tokenmill.tasks.resolve import FROM_FILE, Resolved, Resolver, gives_ids, stored_pooling
 
-if TYPE_CHECKING:
-    from tokenmill.tasks.resolve import Resolver
-
-
-def stored_rank_options(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that give a rerank job's prompt and style again."""
-    options = {name: fingerprint.get(name) for name in ("prompt", "rerank_style")}
-    if "rerank_style" not in fingerprint:  # an older manifest has both only in its template
-        parts = qwen3_reranker.split_at_instruction(fingerprint["rerank_template"] or "")
-        if parts:
-            options["prompt"] = parts[1]
-        if parts and qwen3_reranker.TEMPLATE.startswith(parts[0]):
-            options["rerank_style"] = qwen3_reranker.STYLE
-    return {name: value for name, value in options.items() if value is not None}
+_SHORTEST_PAIR = 6  # tokens, with the special ones
 
 
-class RankResolver:
-    def __init__(self, resolver: "Resolver") -> None:
-        self.resolver = resolver
-        self.model = resolver.model
-        self.file = resolver.file
-        self.options = resolver.options
+class RankResolver(Resolver):
+    options: RerankOptions
 
-    def settings(self, text: TextSettings) -> RankSettings:
-        if self.resolver.given_ids:
+    def resolve(self) -> Resolved:
+        if self.options.input_type not in (None, "text"):
+            raise RequestError("rerank reads two columns of text.")
+        text = self.text()
+        self.refuse_unused_text_options()
+        if gives_ids(self.options):
             raise RequestError("rerank reads two columns of text, with a vocabulary.")
         model = self.model.transformer
         tokenizer = Tokenizer(self.model, text)
-        style: str | None = self.resolver.pick("rerank_style")
+        style: str | None = self.pick("rerank_style")
         template = self.file.get("tokenizer.chat_template.rerank", str)
         answers = None
         if style:
@@ -57,19 +44,8 @@ class RankResolver:
         else:
             settings = self._pair_ranking(text.special)
         settings = replace(settings, style=style, answers=answers)
-        try:
-            prompt = tokenizer.marked("", settings.prompt or "")
-        except RowError as error:
-            raise RequestError(f"The prompt cannot be used: {error}.") from None
-        fixed = (
-            template_parts(tokenizer, settings.template, settings.prompt) if template else (prompt,)
-        )
-        taken = sum(len(ids) for ids in tokenizer.splitter.split(fixed))
-        if settings.max_tokens < taken + 6:
-            raise RequestError(
-                f"--max-tokens {settings.max_tokens} leaves no room for a query and a document."
-            )
-        return settings
+        _check_room(settings, tokenizer)
+        return Resolved(text, settings, self.origins)
 
     def _unknown_reranker(self) -> RequestError:
         """A decoder's files may say how it scores, but only Qwen3-Reranker's way is implemented."""
@@ -97,7 +73,7 @@ class RankResolver:
 
         if model.architecture != "qwen3":
             raise refusal(f"has the architecture {model.architecture}")
-        if self.resolver.stored_pooling() not in (None, "rank"):
+        if stored_pooling(self.model) not in (None, "rank"):
             raise refusal("is an embedding model")
         splitter = tokenizer.splitter
         yes, no = map(splitter.token_of, qwen3_reranker.ANSWERS)
@@ -114,7 +90,8 @@ class RankResolver:
         return yes, no
 
     def _check_head(self) -> None:
-        model, label = self.model.transformer, self.model.label
+        model = self.model.transformer
+        label = self.model.label
         if not model.classifier:
             raise RequestError(
                 f"{label} has no classifier head, so it cannot rerank; use a reranker's hub "
@@ -127,7 +104,8 @@ class RankResolver:
             )
         stored = self.file.get(f"{model.architecture}.classifier.output_labels", Strings)
         outputs = model.classifier[-1].matrix.width
-        if outputs != 1 and (outputs != 2 or not stored or stored.decode() != ["yes", "no"]):
+        says_yes_or_no = outputs == 2 and stored and stored.decode() == ["yes", "no"]
+        if outputs != 1 and not says_yes_or_no:
             raise RequestError(f"{label} has {outputs} outputs, and a reranker has one score.")
 
     def _rank_prompt(self) -> str | None:
@@ -135,7 +113,7 @@ class RankResolver:
         default: str | None = self.model.prompts.get(name) or None
         if "tokenmill.pooling" in self.file.metadata:  # then its prompts are for embedding
             default = None
-        return self.resolver.pick("prompt", (default, f"the model's {name} prompt"))
+        return self.pick("prompt", (default, f"the model's {name} prompt"))
 
     def _takes_no_instruction(self) -> RequestError:
         return RequestError(f"{self.model.label} takes no instruction; leave out --prompt.")
@@ -143,9 +121,9 @@ class RankResolver:
     def _template_ranking(self, template: str) -> RankSettings:
         options = self.options
         if options.add_eos or options.pooling not in (None, "last"):
+            idle = "--add-eos" if options.add_eos else "--pooling"
             raise RequestError(
-                f"{self.model.label} scores the last token of its template; leave out "
-                f"{'--add-eos' if options.add_eos else '--pooling'}."
+                f"{self.model.label} scores the last token of its template; leave out {idle}."
             )
         before_document, found, _ = template.partition("{document}")
         if not found or before_document.count("{query}") != 1:
@@ -156,29 +134,43 @@ class RankResolver:
         prompt = self._rank_prompt()
         if prompt is not None and not qwen3_reranker.split_at_instruction(before_document):
             raise self._takes_no_instruction()
-        limit = self.resolver.max_tokens()
+        limit = self.max_tokens()
         if options.rerank_style and not options.max_tokens and limit > qwen3_reranker.MAX_TOKENS:
-            limit = self.resolver.pick("max_tokens", (qwen3_reranker.MAX_TOKENS, "--rerank-style"))
-        return RankSettings(
-            self.resolver.pick("pooling", ("last", "the model's file")), limit, template, prompt
-        )
+            limit = self.pick("max_tokens", (qwen3_reranker.MAX_TOKENS, "--rerank-style"))
+        pooling = self.pick("pooling", ("last", FROM_FILE))
+        return RankSettings(pooling, limit, template, prompt)
 
     def _pair_ranking(self, special: Special) -> RankSettings:
         label = self.model.label
-        self.resolver.refuse_unseen_files()
-        self.resolver.refuse_left_truncation("use another reranker")
-        if how := self.file.get("tokenmill.unimplemented_pairs", str):
+        self.refuse_unseen_files()
+        self.refuse_left_truncation("use another reranker")
+        how = self.stored("unimplemented_pairs", str)
+        if how:
             raise RequestError(
                 f"{label} joins a query and a document {how}, which is not implemented."
             )
-        pooling = self.resolver.pick(
-            "pooling", (self.model.transformer.classifier_pooling or None, "the model's file")
+        pooling = self.pick(
+            "pooling", (self.model.transformer.classifier_pooling or None, FROM_FILE)
         )
         if pooling not in ("cls", "mean", "last"):
             raise RequestError(
                 f"{label} does not say what its head reads; pass --pooling cls or mean."
             )
-        self.resolver.check_edges(pooling, special)
+        self.check_pooled_token(pooling, special)
         if self.options.prompt is not None and not any(self.model.prompts.values()):
             raise self._takes_no_instruction()
-        return RankSettings(pooling, self.resolver.max_tokens(), None, self._rank_prompt())
+        return RankSettings(pooling, self.max_tokens(), None, self._rank_prompt())
+
+
+def _check_room(settings: RankSettings, tokenizer: Tokenizer) -> None:
+    try:
+        fixed_texts = [tokenizer.marked("", settings.prompt or "")]
+    except RowError as error:
+        raise RequestError(f"The prompt cannot be used: {error}.") from None
+    if settings.template:
+        fixed_texts = list(template_parts(tokenizer, settings.template, settings.prompt))
+    taken = sum(len(ids) for ids in tokenizer.splitter.split(fixed_texts))
+    if settings.max_tokens < taken + _SHORTEST_PAIR:
+        raise RequestError(
+            f"--max-tokens {settings.max_tokens} leaves no room for a query and a document."
+        )
