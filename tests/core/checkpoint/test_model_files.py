@@ -17,6 +17,8 @@ from tokenmill.core.checkpoint.convert.first_version import first_sha256
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.checkpoint.source import find_source, model_files, sha256_of, stamp
 from tokenmill.core.models import qwen3_reranker
+from tokenmill.core.models.conversion.base import POOLING_TYPES
+from tokenmill.core.models.qwen import Qwen3Conversion
 from tokenmill.options import Options
 from tokenmill.reports import describe
 from tokenmill.system import cache
@@ -24,7 +26,7 @@ from tokenmill.tasks.embed import EmbedOptions
 from tokenmill.tasks.embed.task import EmbedTask
 from tokenmill.tasks.rerank.settings import RankSettings
 
-# The `sha256` that `tokenmill inspect --json` gave for each tiny folder at commit 220bf2a.
+# What the first converter made of each tiny folder. `make_first_conversions.py` wrote them.
 FIRST = json.loads((FIXTURES / "first_conversions.json").read_text())
 QUERIES, DOCUMENTS = zip(*INPUTS["pairs"], strict=True)
 RERANK = {"precision": "exact", "max_tokens": 360}
@@ -66,7 +68,7 @@ def test_an_output_outlives_the_converter_but_not_its_model(tmp_path, monkeypatc
     table = tokenmill.embed(["fig"], folder, tmp_path / "out", precision="exact").table
     before = open_model(folder).sha256
     monkeypatch.setattr("tokenmill.core.checkpoint.model_file._CONVERTER_VERSION", "later")
-    monkeypatch.setattr("tokenmill.core.checkpoint.convert.converter._POOLING_TYPES", {})
+    monkeypatch.setitem(POOLING_TYPES, "mean", None)
     change_file(folder / "generation_config.json", {"top_k": 5})
     assert open_model(folder).sha256 != before
     np.testing.assert_array_equal(tokenmill.load(tmp_path / "out").embed(["fig"]), vectors(table))
@@ -238,7 +240,8 @@ def test_the_published_reranker_is_known_by_its_weights(tmp_path, monkeypatch):
     folder = changed_copy(tmp_path / "m", "qwen3-reranker")
     weights = folder / "model.safetensors"
     published = {weights.stat().st_size: sha256_of([weights], "tiny")}
-    monkeypatch.setattr(qwen3_reranker, "WEIGHTS", [published])
+    reranker = qwen3_reranker.PUBLISHED._replace(weights=[published])
+    monkeypatch.setattr(Qwen3Conversion, "reranker", reranker)
     assert_scores_as_qwen3_reranker(folder)
     change_a_weight(folder)
     with pytest.raises(RequestError, match="--rerank-style qwen3"):

@@ -15,13 +15,15 @@ from support import FIXTURES, INPUTS, TINY, cli, expected
 import tokenmill
 from tokenmill import RequestError
 from tokenmill.core.checkpoint.convert import (
+    chat_templates,
     config,
-    converter,
+    contents,
     pipeline,
     tokenizer,
     tokenizer_classes,
 )
 from tokenmill.core.checkpoint.model_file import open_model
+from tokenmill.core.models import MODEL_TYPES, llama
 from tokenmill.options import Options
 from tokenmill.reports import describe
 
@@ -68,7 +70,7 @@ ACTED_ON_ONLY_BY = {
     "partial_rotary_factor": {"phi3"},
     "sliding_window": WITH_ROPE - {"nomic_bert", "llama"},
     "is_decoder": {"bert", "roberta", "xlm-roberta", "camembert"},
-    "is_causal": set(config.FAMILIES) - {"mpnet"},
+    "is_causal": set(MODEL_TYPES) - {"mpnet"},
 }
 IDLE_IN_TOKENIZER = names(
     {
@@ -102,19 +104,19 @@ def quoted_in(*modules):
     return set(re.findall(r'"(\w+)"', "".join(map(inspect.getsource, modules))))
 
 
-@pytest.mark.parametrize("model_type", config.FAMILIES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_setting_of_an_architecture_is_accounted_for(model_type):
-    family, listed = config.FAMILIES[model_type], LISTED["architectures"][model_type]
-    ours = family.defaults | family.fixed
-    known = {*config.COMMON, *config.COMMON_FIXED, *ours, *(family.aliases or ())}
+    conversion, listed = MODEL_TYPES[model_type], LISTED["architectures"][model_type]
+    ours = conversion.defaults | conversion.fixed
+    known = {*config.COMMON, *config.COMMON_FIXED, *ours, *conversion.aliases}
     acted_on = {
         key for key in listed["settings"] if model_type in ACTED_ON_ONLY_BY.get(key, [model_type])
     }
     assert acted_on - known - IDLE_IN_CONFIG == set()
-    assert listed["aliases"].items() <= (family.aliases or {}).items()
+    assert listed["aliases"].items() <= conversion.aliases.items()
     defaults = {key: value for key, value in listed["settings"].items() if value != NO_DEFAULT}
     assert {key: ours[key] for key in defaults if key in ours}.items() <= defaults.items()
-    assert tokenizer_classes.BY_MODEL_TYPE.get(model_type) == listed["tokenizer"]
+    assert conversion.tokenizer_class == listed["tokenizer"]
 
 
 @pytest.mark.parametrize("name", tokenizer_classes.CLASSES)
@@ -126,7 +128,7 @@ def test_every_option_of_a_tokenizer_class_is_accounted_for(name):
 
 
 def test_every_option_of_all_tokenizers_is_accounted_for():
-    known = quoted_in(tokenizer, tokenizer_classes, converter)
+    known = quoted_in(tokenizer, tokenizer_classes, chat_templates, contents, llama)
     assert set(LISTED["every_tokenizer"]) - known - IDLE_IN_TOKENIZER == set()
 
 
@@ -142,7 +144,7 @@ def test_every_setting_of_a_pipeline_is_accounted_for():
 def test_keys_of_other_architectures_change_nothing(tmp_path, name):
     own = LISTED["architectures"][json.loads((TINY / name / CONFIG).read_text())["model_type"]]
     others = {key for listed in LISTED["architectures"].values() for key in listed["settings"]}
-    others.update(config.FAMILIES["nomic_bert"].fixed)
+    others.update(MODEL_TYPES["nomic_bert"].fixed)
     stray = sorted(others - {*own["settings"], *own["aliases"], *config.COMMON})
     stray = [key for key in stray if key not in ("use_bidirectional_attention", "n_positions")]
     if "rope_parameters" in own["settings"]:

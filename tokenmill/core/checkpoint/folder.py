@@ -2,28 +2,16 @@
 
 import json
 import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from tokenmill.core.models.conversion.tensors import StoredTensor
 from tokenmill.errors import RequestError
 
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A mapped tensor. NumPy lacks bfloat16, so that type is held as its bits."""
-
-    values: np.ndarray
-    dtype: str
-
-    def floats(self) -> np.ndarray:
-        if self.dtype == "BF16":
-            return (self.values.astype(np.uint32) << 16).view(np.float32)
-        return self.values.astype(np.float32)
+_MAX_HEADER_BYTES = 1 << 27
 
 
 def read_json(path: Path, default: Any = None) -> Any:
@@ -54,44 +42,44 @@ def module_folders(folder: Path) -> list[Path]:
         raise RequestError(f"{folder / 'modules.json'} is not a list of modules.") from None
 
 
-def refuse_setting(file: str, key: str, value: Any) -> NoReturn:
-    shown = json.dumps(value, ensure_ascii=False)[:80]
-    raise RequestError(
-        f"The model's {file} sets {key} to {shown}, which would change its results and is not "
-        "implemented."
-    )
-
-
-def read_tensors(folder: Path) -> dict[str, Stored]:
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     index = read_json(folder / "model.safetensors.index.json", {})
-    single = (folder / "model.safetensors").is_file() or not index
-    tensors: dict[str, Stored] = {}
-    for name in ["model.safetensors"] if single else sorted(set(index["weight_map"].values())):
-        if not (path := inside(folder, name)).is_file():
+    if (folder / "model.safetensors").is_file() or not index:
+        names = ["model.safetensors"]
+    else:
+        names = sorted(set(index["weight_map"].values()))
+    tensors: dict[str, StoredTensor] = {}
+    for name in names:
+        path = inside(folder, name)
+        if not path.is_file():
             raise RequestError(
                 f"{folder} has no {name}; pickled weights are never loaded, so save the model "
                 "again with transformers."
             )
-        tensors |= _map_safetensors(path)
+        try:
+            tensors |= _map_safetensors(path)
+        except (ValueError, KeyError, TypeError, IndexError):
+            raise RequestError(f"{path} is truncated or damaged; download it again.") from None
     return tensors
 
 
-def _map_safetensors(path: Path) -> dict[str, Stored]:
-    # The safetensors package gives NumPy neither bfloat16 nor a mapping.
-    try:
-        raw = np.memmap(path, np.uint8, "r")
-        size = int(raw[:8].view("<u8")[0])
-        header, data = json.loads(raw[8 : 8 + min(size, 1 << 27)].tobytes()), raw[8 + size :]
-        header.pop("__metadata__", None)
-        tensors = {}
-        for name, entry in header.items():
-            start, stop = entry["data_offsets"]
-            dtype = _DTYPES.get(
-                entry["dtype"], f"V{(stop - start) // max(1, math.prod(entry['shape']))}"
-            )
-            tensors[name] = Stored(
-                data[start:stop].view(dtype).reshape(entry["shape"]), entry["dtype"]
-            )
-    except (ValueError, KeyError, TypeError, IndexError):
-        raise RequestError(f"{path} is truncated or damaged; download it again.") from None
+def _map_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """The safetensors package gives NumPy neither bfloat16 nor a mapping.
+
+    A file holds the size of its header in 8 bytes, that header in JSON, and then the tensors.
+    """
+    raw = np.memmap(path, np.uint8, "r")
+    header_size = int(raw[:8].view("<u8")[0])
+    header = json.loads(raw[8 : 8 + min(header_size, _MAX_HEADER_BYTES)].tobytes())
+    header.pop("__metadata__", None)
+    data = raw[8 + header_size :]
+    tensors = {}
+    for name, entry in header.items():
+        start, stop = entry["data_offsets"]
+        dtype = _DTYPES.get(entry["dtype"])
+        if dtype is None:  # mapped as opaque items, since the tensor may never be needed
+            item_size = (stop - start) // max(1, math.prod(entry["shape"]))
+            dtype = f"V{item_size}"
+        values = data[start:stop].view(dtype).reshape(entry["shape"])
+        tensors[name] = StoredTensor(values, entry["dtype"])
     return tensors

@@ -76,8 +76,8 @@ def _unseen(repo: str, folder: Path) -> tuple[str, ...]:
     names = ["modules.json", "tokenizer_config.json"]
     if (folder / "modules.json").exists():
         names += _PIPELINE_FILES
-    return tuple(
-        name
-        for name in names
-        if huggingface_hub.try_to_load_from_cache(repo, name, revision=folder.name) is None
-    )
+    unseen = []
+    for name in names:
+        if huggingface_hub.try_to_load_from_cache(repo, name, revision=folder.name) is None:
+            unseen.append(name)
+    return tuple(unseen)

@@ -52,7 +52,9 @@ class ModelFile:
     @cached_property
     def vocabulary_size(self) -> int:
         table = self.file.tensors.get("token_embd.weight")
-        return table.shape[0] if table else len(self.file.get("tokenizer.ggml.tokens", Strings, ()))
+        if table:
+            return table.shape[0]
+        return len(self.file.get("tokenizer.ggml.tokens", Strings, ()))
 
     @cached_property
     def size(self) -> int:
@@ -81,9 +83,11 @@ class ModelFile:
             return True
         if "source_sha256" in stored:
             return bool(stored["source_sha256"] == self.source_sha256)
+        if self.folder is None:
+            return False
         from tokenmill.core.checkpoint.convert.first_version import was_converted_from
 
-        return self.folder is not None and was_converted_from(self.folder, stored)
+        return was_converted_from(self.folder, stored)
 
     def check_unchanged(self) -> None:
         """The file is mapped, so writing to it changes the weights of a model that is running."""
@@ -109,6 +113,7 @@ def open_model(name: str | os.PathLike[str]) -> ModelFile:
         return ModelFile(split_paths(source.path), source.label)
 
     def convert(path: Path) -> None:
+        # Imported here, so that opening a GGUF or a cached conversion does not pay for it.
         from tokenmill.core.checkpoint.convert.converter import convert_folder
 
         convert_folder(source, path)

@@ -13,7 +13,8 @@ _LONGEST = 512
 
 
 def sample_texts(name: str = "sample") -> list[str]:
-    return resources.files("tokenmill").joinpath(f"data/{name}.txt").read_text("utf-8").splitlines()
+    path = resources.files("tokenmill").joinpath(f"data/{name}.txt")
+    return path.read_text("utf-8").splitlines()
 
 
 def sample_tokens(model: ModelFile, held_out: bool, max_tokens: int = _LONGEST) -> list[Tokens]:
@@ -36,8 +37,15 @@ def _bodies(model: ModelFile, texts: list[str]) -> list[np.ndarray]:
     try:
         return [ids % size for ids in model.splitter.split(texts)]
     except RequestError:  # no usable vocabulary
-        return [np.cumsum(list(text.encode()[::4]), dtype=np.int32) * 7919 % size for text in texts]
+        return [_made_up_ids(text, size) for text in texts]
+
+
+def _made_up_ids(text: str, vocabulary_size: int) -> np.ndarray:
+    """An id for every four bytes. The prime scatters them over the vocabulary."""
+    sums = np.cumsum(list(text.encode()[::4]), dtype=np.int32)
+    return sums * 7919 % vocabulary_size
 
 
 def _framed(model: ModelFile, body: np.ndarray, limit: int) -> np.ndarray:
-    return special_from_gguf(model.file).frame(body).ids(limit) % model.vocabulary_size
+    framed = special_from_gguf(model.file).frame(body)
+    return framed.ids(limit) % model.vocabulary_size

@@ -105,11 +105,18 @@ def find_source(name: str | os.PathLike[str]) -> Source:
     if label and path.exists():
         return Source(path, label)
     hub = _HUB_NAME.fullmatch(label)
-    if not hub or hub["repo"].endswith(".gguf") or (hub["file"] and Path(path.parts[0]).exists()):
+    if not hub or _is_meant_as_path(hub, path):
         raise RequestError(
             f"The model {label} does not exist; give a .gguf file, a folder or a hub id."
         )
     return _from_hub(label, hub["repo"], hub["revision"], hub["file"])
+
+
+def _is_meant_as_path(hub: re.Match[str], path: Path) -> bool:
+    """A mistyped path to a GGUF can look like a name on the hub."""
+    if hub["repo"].endswith(".gguf"):
+        return True
+    return hub["file"] is not None and Path(path.parts[0]).exists()
 
 
 class _UnlistedError(Exception):

@@ -3,6 +3,8 @@
 Its files describe an ordinary language model. The prompt and the answers are on its model card.
 """
 
+from tokenmill.core.models.conversion.base import PromptedReranker
+
 STYLE = "qwen3"
 INSTRUCTION_MARK = "<Instruct>: "
 TEMPLATE = (
@@ -16,15 +18,18 @@ TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
 ANSWERS = ("yes", "no")
 MAX_TOKENS = 8192
 
-# In lower case, since the hub ignores case.
-HUB_IDS = ("qwen/qwen3-reranker-0.6b", "qwen/qwen3-reranker-4b", "qwen/qwen3-reranker-8b")
-# For the 0.6B and the 4B model, the SHA-256 of each file of weights, by its size.
-WEIGHTS = (
-    {1191588280: "27cd75a405b9c1b46b59abfd88aaa209e6fed2a1972cde9b70e7659537c5e65b"},
-    {
-        4058781760: "cf2e87cbf71fa628961532232e04dd6c19702a0a057f5e2aff95ea1aca4fd488",
-        3984833200: "78946d22b7f6456ea7a5358dbdf3982de36c5bac1f166a5fd58e18e31db8048a",
-    },
+PUBLISHED = PromptedReranker(
+    template=TEMPLATE,
+    answers=ANSWERS,
+    max_tokens=MAX_TOKENS,
+    hub_ids=("qwen/qwen3-reranker-0.6b", "qwen/qwen3-reranker-4b", "qwen/qwen3-reranker-8b"),
+    weights=(  # of the 0.6B and the 4B model
+        {1191588280: "27cd75a405b9c1b46b59abfd88aaa209e6fed2a1972cde9b70e7659537c5e65b"},
+        {
+            4058781760: "cf2e87cbf71fa628961532232e04dd6c19702a0a057f5e2aff95ea1aca4fd488",
+            3984833200: "78946d22b7f6456ea7a5358dbdf3982de36c5bac1f166a5fd58e18e31db8048a",
+        },
+    ),
 )
 
 

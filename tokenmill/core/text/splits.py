@@ -7,7 +7,8 @@ DIGIT = r"\p{N}"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _CASED_LETTERS = (
@@ -45,7 +46,9 @@ class Split(NamedTuple):
     byte_level: bool = True
 
 
-_LLAMA3, _GPT4O = (_by_words(_THREE_DIGITS),), (_by_case(_THREE_DIGITS, _CONTRACTION + "?"),)
+QWEN2 = _by_words(DIGIT)
+_LLAMA3 = (_by_words(_THREE_DIGITS),)
+_GPT4O = (_by_case(_THREE_DIGITS, _CONTRACTION + "?"),)
 _FAMILIES = {
     "default": Split((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2 phi-2 jais jina-es jina-de jina-v2-es jina-v2-de jina-v1-en jina-v2-code roberta-bpe": (
@@ -55,11 +58,13 @@ _FAMILIES = {
     "smollm starcoder refact codeshell exaone": Split((DIGIT, GPT2)),
     "command-r": Split((DIGIT, GPT2), nfc=True),
     "falcon": Split((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 jina-v5-nano": Split(_LLAMA3, True, True),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 jina-v5-nano": Split(
+        _LLAMA3, whole_words=True, add_bos=True
+    ),
     "dbrx smaug-bpe chatglm-bpe": Split(_LLAMA3),
     "glm4": Split(_LLAMA3, whole_words=True),
-    "qwen2 deepseek-r1-qwen megrez": Split((_by_words(DIGIT),), nfc=True),
-    "stablelm2 hunyuan": Split((_by_words(DIGIT),)),
+    "qwen2 deepseek-r1-qwen megrez": Split((QWEN2,), nfc=True),
+    "stablelm2 hunyuan": Split((QWEN2,)),
     "qwen35": Split((_by_words(DIGIT, r"\p{M}"),)),
     "tekken pixtral": Split((_by_case(DIGIT),), whole_words=True, add_bos=True),
     "gpt-4o llama4 minimax-m2": Split(_GPT4O),

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.checkpoint.convert.config import read_config
-from tokenmill.core.checkpoint.convert.converter import describe, write_gguf
+from tokenmill.core.checkpoint.convert.config import read_conversion
+from tokenmill.core.checkpoint.convert.contents import plan_contents
 from tokenmill.core.checkpoint.convert.pipeline import Pipeline
-from tokenmill.core.checkpoint.convert.settings import Settings
 from tokenmill.core.checkpoint.convert.tokenizer import FolderTokenizer, read_saved
+from tokenmill.core.checkpoint.convert.writer import write_gguf
 from tokenmill.core.checkpoint.folder import read_json
 from tokenmill.core.checkpoint.source import Source, model_files, stamp
 from tokenmill.system import cache
@@ -46,20 +46,20 @@ def was_converted_from(source: Source, stored: Mapping[str, Any]) -> bool:
 
 
 def first_sha256(source: Source, label: str) -> str:
-    """That version ignored the tokenizer's class, and took a Qwen3 for a reranker by its name."""
+    """That version ignored the tokenizer's class, and knew a prompted reranker by its name."""
     pipeline = Pipeline(source.path)
     folder = pipeline.transformer_folder
-    settings = Settings(read_config(folder))
+    conversion = read_conversion(folder)
     options = read_json(folder / "special_tokens_map.json", {})
     options |= read_json(folder / "tokenizer_config.json", {})
     tokenizer = FolderTokenizer(options, read_saved(folder, options))
-    reranks = settings.classifies or pipeline.score_tokens or "rerank" in label.lower()
-    is_qwen3_reranker = settings.architecture == "qwen3" and bool(reranks)
-    model = describe(pipeline, settings, tokenizer, is_qwen3_reranker, vocabulary=True)
+    reranks = conversion.classifies or pipeline.score_tokens or "rerank" in label.lower()
+    reranker = conversion.reranker if reranks else None
+    contents = plan_contents(pipeline, conversion, tokenizer, reranker, keep_vocabulary=True)
     for key in _LATER_KEYS:
-        model.metadata.pop(key, None)
+        contents.metadata.pop(key, None)
     with tempfile.TemporaryDirectory(dir=cache.directory()) as scratch:
         path = Path(scratch, "model")
-        write_gguf(model, path, tensor_type=None)
+        write_gguf(contents, path, tensor_type=None)
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,31 +6,23 @@ That code is never run. What it computes is implemented here, or the model is re
 import re
 from typing import Any
 
+from tokenmill.core.models import MODEL_TYPES
 from tokenmill.errors import RequestError
-
-# By model type. A class is named `module.Class`, or `owner/repo--module.Class`.
-_KNOWN = {
-    "nomic_bert": re.compile(
-        r"(nomic-ai/[\w.-]+--)?(configuration|modeling)_hf_nomic_bert\.NomicBert"
-        r"(Config|Model|For(PreTraining|SequenceClassification|TokenClassification"
-        r"|MultipleChoice|QuestionAnswering))"
-    ),
-    # transformers took this code in. Phi-4-mini also names a repository that holds its tokenizer.
-    "phi3": re.compile(
-        r"(microsoft/[\w.-]+--)?(configuration|modeling)_phi3\.Phi3"
-        r"(Config|Model|For(CausalLM|SequenceClassification|TokenClassification))|Xenova/gpt-4o"
-    ),
-}
 
 
 def refuse_unknown_code(auto_map: Any, model_type: Any, file: str) -> None:
-    known = _KNOWN.get(model_type)
+    """A class is named `module.Class`, or `owner/repo--module.Class`."""
+    known = MODEL_TYPES[model_type].own_code if model_type in MODEL_TYPES else None
     for name in _class_names(auto_map):
-        if not (known and known.fullmatch(name)):
-            raise RequestError(
-                f"The model's {file} names code of its own ({name}, in auto_map), which is never "
-                "run; use a version of the model that needs none."
-            )
+        if known is None or not re.fullmatch(known, name):
+            raise unknown_code(file, f"{name}, in auto_map")
+
+
+def unknown_code(file: str, name: str) -> RequestError:
+    return RequestError(
+        f"The model's {file} names code of its own ({name}), which is never run; use a version of "
+        "the model that needs none."
+    )
 
 
 def _class_names(entry: Any) -> list[str]:

@@ -7,11 +7,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.checkpoint.convert.tensors import Planned, planned
-from tokenmill.core.checkpoint.folder import inside, read_json, read_tensors, refuse_setting
+from tokenmill.core.checkpoint.convert.own_code import unknown_code
+from tokenmill.core.checkpoint.folder import inside, read_json, read_tensors
+from tokenmill.core.models.conversion.config import Config, unimplemented_setting
+from tokenmill.core.models.conversion.tensors import PlannedTensor, planned
 from tokenmill.errors import RequestError
-
-Config = dict[str, Any]
 
 # The first of these that holds anything is the transformer module's configuration.
 TRANSFORMER_FILES = tuple(
@@ -71,11 +71,18 @@ _HARMLESS_ARGUMENTS = (
 def _refuse_unimplemented(kind: str, config: Config, file: str) -> None:
     for key, implemented in FIXED[kind].items():
         if config.get(key) not in (None, implemented):
-            refuse_setting(file, key, config[key])
+            raise unimplemented_setting(file, key, config[key])
 
 
 def _handed_on(config: Config, name: str) -> Config:
     return config.get(HANDED_ON[name]) or config.get(name) or {}
+
+
+def _transformer_file(folder: Path) -> str | None:
+    for name in TRANSFORMER_FILES:
+        if read_json(folder / name, {}):
+            return name
+    return None
 
 
 class Pipeline:
@@ -83,7 +90,7 @@ class Pipeline:
 
     def __init__(self, folder: Path) -> None:
         self.transformer_folder = folder
-        self.tensors: list[Planned] = []
+        self.tensors: list[PlannedTensor] = []
         self.pooling: str | None = None
         self.lowercase = False
         self.max_tokens: int | None = None
@@ -99,7 +106,9 @@ class Pipeline:
             self._read_module(position, module["type"], inside(folder, module["path"]))
         extras = read_json(folder / "config_sentence_transformers.json", {}) if modules else {}
         if extras.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder"):
-            refuse_setting("config_sentence_transformers.json", "model_type", extras["model_type"])
+            raise unimplemented_setting(
+                "config_sentence_transformers.json", "model_type", extras["model_type"]
+            )
         self.metadata |= {
             "pooling": self.pooling,
             "dense_activations": self._activations or None,
@@ -110,17 +119,13 @@ class Pipeline:
 
     def _read_module(self, position: int, class_name: str, path: Path) -> None:
         if not class_name.startswith("sentence_transformers."):
-            raise RequestError(
-                f"The model's modules.json names code of its own ({class_name}), which is never "
-                "run; use a version of the model that needs none."
-            )
+            raise unknown_code("modules.json", class_name)
         kind = class_name.rsplit(".", 1)[-1]
-        takes_dense = self.pooling and len(self._activations) < 2 and not self.metadata["normalize"]
         if kind == "Transformer" and position == 0:
             self._read_transformer(path)
         elif kind == "Pooling" and self._task == "feature-extraction" and not self.pooling:
             self._read_pooling(read_json(path / "config.json"))
-        elif kind == "Dense" and takes_dense:
+        elif kind == "Dense" and self._takes_dense():
             self._read_dense(path)
         elif kind == "Normalize":
             _refuse_unimplemented(kind, read_json(path / "config.json", {}), "Normalize module")
@@ -132,10 +137,16 @@ class Pipeline:
                 f"The model's pipeline has a {kind} module there that is not implemented."
             )
 
+    def _takes_dense(self) -> bool:
+        """Up to two dense layers stand between the pooling and the normalisation."""
+        if not self.pooling or self.metadata["normalize"]:
+            return False
+        return len(self._activations) < 2
+
     def _read_transformer(self, path: Path) -> None:
         self.transformer_folder = path
-        file = next((name for name in TRANSFORMER_FILES if read_json(path / name, {})), None)
         self.uses_messages = False
+        file = _transformer_file(path)
         if file is None:
             return
         config = read_json(path / file)
@@ -145,7 +156,7 @@ class Pipeline:
             for key, value in _handed_on(config, name).items():
                 is_limit = name == "processor_kwargs" and key == "model_max_length"
                 if key not in _HARMLESS_ARGUMENTS and not is_limit:
-                    refuse_setting(file, f"{name}.{key}", value)
+                    raise unimplemented_setting(file, f"{name}.{key}", value)
         limit = _handed_on(config, "processor_kwargs").get("model_max_length")
         self.max_tokens = limit or config.get("max_seq_length")
         self.lowercase = bool(config.get("do_lower_case"))
@@ -153,15 +164,17 @@ class Pipeline:
     def _read_task(self, config: Config, file: str) -> None:
         self._task = config.get("transformer_task", self._task)
         if self._task not in _OUTPUTS:
-            refuse_setting(file, "transformer_task", self._task)
+            raise unimplemented_setting(file, "transformer_task", self._task)
         if "modality_config" not in config:
             return
         taken, output_name = _OUTPUTS[self._task]
         text = config["modality_config"].get("text", {})
         if text.get("method") != "forward" or text.get("method_output_name") != taken:
-            refuse_setting(file, "modality_config", text)
+            raise unimplemented_setting(file, "modality_config", text)
         if config.get("module_output_name") != output_name:
-            refuse_setting(file, "module_output_name", config.get("module_output_name"))
+            raise unimplemented_setting(
+                file, "module_output_name", config.get("module_output_name")
+            )
         self.uses_messages = "message" in config["modality_config"]
 
     def _read_pooling(self, config: Config) -> None:
@@ -183,12 +196,11 @@ class Pipeline:
         _refuse_unimplemented("Dense", config, "Dense module")
         activation = config.get("activation_function", "torch.nn.Tanh")
         if not activation.startswith("torch."):
-            refuse_setting("Dense module", "activation_function", activation)
-        name = f"dense_{len(self._activations) + 2}"
-        for part, tensor in read_tensors(path).items():
-            self.tensors.append(
-                planned(f"{name}.{part.removeprefix('linear.')}", tensor.values, tensor.dtype)
-            )
+            raise unimplemented_setting("Dense module", "activation_function", activation)
+        layer = f"dense_{len(self._activations) + 2}"  # llama.cpp counts modules from 0
+        for stored_name, tensor in read_tensors(path).items():
+            name = f"{layer}.{stored_name.removeprefix('linear.')}"
+            self.tensors.append(planned(name, tensor.values, tensor.dtype))
         self._activations.append(activation.rsplit(".", 1)[-1].lower())
 
     def _read_logit_score(self, config: Config) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import tokenizers
 from tokenizers import implementations
 
-from tokenmill.core.checkpoint.convert.config import Config
 from tokenmill.core.checkpoint.convert.own_code import refuse_unknown_code
 from tokenmill.core.checkpoint.convert.tokenizer_classes import (
     AS_SAVED,
@@ -20,13 +19,13 @@ from tokenmill.core.checkpoint.convert.tokenizer_classes import (
     token_text,
 )
 from tokenmill.core.checkpoint.folder import read_json
+from tokenmill.core.models.conversion.base import Conversion
 from tokenmill.core.text.vocabulary import Spec
 from tokenmill.errors import RequestError
 
 # Options of every class that are implemented only when they are off.
 FIXED_OFF = ("split_special_tokens", "fast_tokenizer_files", "init_inputs")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_MISTRAL_REGEX_FROM = 100_000  # tokens; transformers leaves smaller vocabularies alone
 
 
 @dataclass
@@ -46,49 +45,56 @@ class FolderTokenizer:
 
 def read_saved(folder: Path, options: Options) -> Any:
     """The pipeline of the folder's vocabulary file, before any class has had its say."""
+    path = folder / "tokenizer.json"
     try:
-        if (path := folder / "tokenizer.json").is_file():
+        if path.is_file():
             return tokenizers.Tokenizer.from_file(str(path))
-        if (path := folder / "vocab.txt").is_file():
-            edges = {
-                name: token_text(options[name])
-                for name in ("cls_token", "sep_token", "unk_token")
-                if options.get(name)
-            }
-            built = implementations.BertWordPieceTokenizer(
-                str(path),
-                lowercase=options.get("do_lower_case", True),
-                strip_accents=options.get("strip_accents"),
-                handle_chinese_chars=options.get("tokenize_chinese_chars", True),
-                **edges,
-            )
-            return tokenizers.Tokenizer.from_str(built.to_str())
+        path = folder / "vocab.txt"
+        if path.is_file():
+            return _read_wordpieces(path, options)
     except Exception as error:  # the library raises nothing narrower
         raise RequestError(f"Cannot read {path}: {error}.") from None
     return None
 
 
-def read_tokenizer(folder: Path, config: Config) -> FolderTokenizer:
+def _read_wordpieces(path: Path, options: Options) -> Any:
+    tokens = {}
+    for name in ("cls_token", "sep_token", "unk_token"):
+        if options.get(name):
+            tokens[name] = token_text(options[name])
+    built = implementations.BertWordPieceTokenizer(
+        str(path),
+        lowercase=options.get("do_lower_case", True),
+        strip_accents=options.get("strip_accents"),
+        handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+        **tokens,
+    )
+    return tokenizers.Tokenizer.from_str(built.to_str())
+
+
+def read_tokenizer(folder: Path, conversion: Conversion) -> FolderTokenizer:
+    config = conversion.config
     options = read_json(folder / "tokenizer_config.json", {})
     refuse_unknown_code(options.get("auto_map"), config["model_type"], "tokenizer_config.json")
     if "added_tokens_decoder" not in options:  # which replaced the older files
         options |= read_json(folder / "special_tokens_map.json", {})
     saved = read_json(folder / "tokenizer.json", {})
-    name = choose_class(
-        config["model_type"],
-        options.get("tokenizer_class") or config.get("tokenizer_class"),
-        byte_level='"ByteLevel"' in json.dumps([saved.get("pre_tokenizer"), saved.get("decoder")]),
-    )
+
+    declared = options.get("tokenizer_class") or config.get("tokenizer_class")
+    byte_level = '"ByteLevel"' in json.dumps([saved.get("pre_tokenizer"), saved.get("decoder")])
+    name = choose_class(conversion, declared, byte_level)
     if name in CLASSES:
         options = CLASSES[name].defaults | options
+
     found = FolderTokenizer(options)
-    direction = (saved.get("truncation") or {}).get("direction", "right")
+    truncation = saved.get("truncation") or {}
+    direction = truncation.get("direction", "right")
     found.truncation_side = options.get("truncation_side", direction).lower()
     is_wordpiece = name in CLASSES and CLASSES[name].model == "WordPiece"
     if saved or is_wordpiece:
         found.pipeline = read_saved(folder, options)
     try:
-        _refuse_unimplemented(found, name, config)
+        _refuse_unimplemented(found, name, conversion)
         if found.pipeline:
             _apply_class(found, name, folder)
     except UnimplementedError as error:
@@ -96,14 +102,11 @@ def read_tokenizer(folder: Path, config: Config) -> FolderTokenizer:
     return found
 
 
-def _refuse_unimplemented(found: FolderTokenizer, name: str, config: Config) -> None:
+def _refuse_unimplemented(found: FolderTokenizer, name: str, conversion: Conversion) -> None:
     if name != AS_SAVED and name not in CLASSES:
         raise UnimplementedError(f"tokenizer_class = {name}")
-    keys = list(FIXED_OFF)
-    is_large = found.pipeline and found.pipeline.get_vocab_size() > _MISTRAL_REGEX_FROM
-    if config["model_type"] == "mistral" and is_large:
-        keys.append("fix_mistral_regex")
-    for key in keys:
+    size = found.pipeline.get_vocab_size() if found.pipeline else 0
+    for key in (*FIXED_OFF, *conversion.unimplemented_tokenizer_options(size)):
         if found.options.get(key):
             raise UnimplementedError(f"{key} = {found.options[key]}")
 
@@ -133,13 +136,14 @@ def _apply_class(found: FolderTokenizer, name: str, folder: Path) -> None:
 
 
 def _named_tokens(options: Options) -> Options:
+    named = {}
+    for name, token in options.items():
+        if name.endswith("_token") and isinstance(token, str | dict) and token:
+            named[name] = token
     extra = options.get("extra_special_tokens")
-    named = {
-        name: token
-        for name, token in options.items()
-        if name.endswith("_token") and isinstance(token, str | dict) and token
-    }
-    return named | extra if isinstance(extra, dict) else named
+    if isinstance(extra, dict):
+        named |= extra
+    return named
 
 
 def _special_tokens(options: Options) -> list[Any]:
@@ -185,31 +189,14 @@ def _post_processor(found: FolderTokenizer, edges: Edges) -> Any:
     named = found.named_tokens()
     start = "start" if edges.start else ""
     end = "end" if edges.end else ""
-    roles = {"start": edges.start, "end": edges.end}
-    special_tokens = [
-        {"id": role, "ids": [found.pipeline.token_to_id(named[name])], "tokens": [named[name]]}
-        for role, name in roles.items()
-        if name
-    ]
+    special_tokens = []
+    for role, name in (("start", edges.start), ("end", edges.end)):
+        if name:
+            token = named[name]
+            index = found.pipeline.token_to_id(token)
+            special_tokens.append({"id": role, "ids": [index], "tokens": [token]})
     return tokenizers.processors.TemplateProcessing(
         single=f"{start} $A {end}".split(),
         pair=edges.pair.format(start=start, end=end).split(),
         special_tokens=special_tokens,
     )
-
-
-def read_chat_templates(folder: Path, options: Options) -> dict[str, str]:
-    """By name. Files of templates replace those in tokenizer_config.json."""
-    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (path := folder / "chat_template.jinja").is_file():
-        paths = {"default": path} | paths
-    if paths:
-        return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
-    stored = options.get("chat_template")
-    if not stored:
-        stored = read_json(folder / "chat_template.json", {}).get("chat_template")
-    if isinstance(stored, list):
-        return {named["name"]: named["template"] for named in stored}
-    if isinstance(stored, dict):
-        return stored
-    return {"default": stored} if stored else {}

@@ -7,6 +7,7 @@ from tokenizer_config.json, so where the two files disagree, the class wins.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tokenmill.core.models.conversion.base import Conversion
 from tokenmill.core.text import splits
 from tokenmill.core.text.japanese import DICTIONARIES
 from tokenmill.core.text.vocabulary import SPACE, Spec, steps_of
@@ -148,7 +149,7 @@ def _gpt_neox(saved: Spec, options: Options) -> Spec:
 
 
 def _qwen2(saved: Spec, options: Options) -> Spec:
-    words = _split({"Regex": splits.SPLITS["qwen2"].patterns[0]}, "Isolated")
+    words = _split({"Regex": splits.QWEN2}, "Isolated")
     return {
         "normalizer": {"type": "NFC"},
         "pre_tokenizer": _sequence("pretokenizers", words, _byte_level(options, use_regex=False)),
@@ -202,7 +203,7 @@ def _unigram(saved: Spec, unknown: int, prefix_space: bool) -> Spec:
 
 
 def _xlm_roberta(saved: Spec, options: Options) -> Spec:
-    return _unigram(saved, 3, options["add_prefix_space"])
+    return _unigram(saved, unknown=3, prefix_space=options["add_prefix_space"])
 
 
 def _camembert(saved: Spec, options: Options) -> Spec:
@@ -213,7 +214,7 @@ def _camembert(saved: Spec, options: Options) -> Spec:
 
 
 def _t5(saved: Spec, _: Options) -> Spec:
-    return _unigram(saved, 2, prefix_space=True)
+    return _unigram(saved, unknown=2, prefix_space=True)
 
 
 def _tokens(**tokens: str | None) -> Options:
@@ -243,7 +244,7 @@ _JAPANESE_OPTIONS = {key: choices[0] for key, choices in _JAPANESE_CHOICES.items
 }
 _BERT_EDGES = Edges("cls_token", "sep_token", "{start} $A {end} $B:1 {end}:1")
 _DOUBLED = "{start} $A {end} {end} $B {end}"
-_BERT = TokenizerClass("WordPiece", _BERT_TOKENS | _CASING, _bert, _BERT_EDGES, True)
+_BERT = TokenizerClass("WordPiece", _BERT_TOKENS | _CASING, _bert, _BERT_EDGES, token_type_ids=True)
 _ROBERTA = TokenizerClass(
     "BPE",
     _ROBERTA_TOKENS | {"add_prefix_space": False},
@@ -305,32 +306,12 @@ CLASSES = {
 AS_SAVED = "TokenizersBackend"
 # Older names, for which transformers now takes that class.
 AS_SAVED_NAMES = (AS_SAVED, "PreTrainedTokenizer", "BloomTokenizer", "MT5Tokenizer")
-# The class of each architecture that has one. The others use the class that the folder names.
-BY_MODEL_TYPE = {
-    "bert": "BertTokenizer",
-    "distilbert": "BertTokenizer",
-    "nomic_bert": "BertTokenizer",
-    "roberta": "RobertaTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-    "camembert": "CamembertTokenizer",
-    "mpnet": "MPNetTokenizer",
-    "t5": "T5Tokenizer",
-    "mt5": "T5Tokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3": "Qwen2Tokenizer",
-    "gemma3_text": "GemmaTokenizer",
-    "mistral": AS_SAVED,
-    "mixtral": AS_SAVED,
-    "phi3": AS_SAVED,
-    "modernbert": AS_SAVED,
-}
 
 
-def choose_class(model_type: str, declared: str | None, byte_level: bool) -> str:
+def choose_class(conversion: Conversion, declared: str | None, byte_level: bool) -> str:
     """As AutoTokenizer does. It distrusts the class that some kinds of folder name."""
-    usual = BY_MODEL_TYPE.get(model_type)
-    if not declared or usual == AS_SAVED or model_type == "qwen2":
+    usual = conversion.tokenizer_class
+    if not declared or usual == AS_SAVED or conversion.overrides_tokenizer_class:
         return usual or AS_SAVED
     name = declared.removesuffix("Fast")
     if name in AS_SAVED_NAMES or (name == "LlamaTokenizer" and byte_level):
