@@ -98,8 +98,8 @@ def _quantize_columns(
     scales = splat(1.0, LANES)
     if is_int16(panel):
         # Rows go in pairs. Start with the one that is left over, or else with zeros.
-        largest = absolute(load(x, (rows - 1) * stride, LANES)) * (rows & 1)
-        l1_norm = largest
+        l1_norm = absolute(load(x, (rows - 1) * stride, LANES)) * (rows & 1)
+        largest = l1_norm
         for i in range(0, rows - 1, 2):
             first = absolute(load(x, i * stride, LANES))
             second = absolute(load(x, (i + 1) * stride, LANES))
