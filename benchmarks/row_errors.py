@@ -40,10 +40,10 @@ def count_tokens_computed() -> None:
     uncounted = CpuBackend.map
 
     def counted(
-        engine: CpuBackend, sequences: Sequence[Tokens], work: Any, bits: Bits = Bits.CHOSEN
+        backend: CpuBackend, sequences: Sequence[Tokens], work: Any, bits: Bits = Bits.CHOSEN
     ) -> Any:
         TOKENS_COMPUTED[bits] += sum(len(sequence.ids) for sequence in sequences)
-        return uncounted(engine, sequences, work, bits)
+        return uncounted(backend, sequences, work, bits)
 
     CpuBackend.map = counted
 

@@ -22,7 +22,7 @@ class Vectors(NamedTuple):
 
 
 class Check(ABC):
-    THRESHOLDS: ClassVar[dict[str, float]]  # the least of each measure; see docs/precision.md
+    THRESHOLDS: ClassVar[dict[str, float]]  # the least of each measure; see docs/numerics.md
 
     def __init__(self, backend: Backend, texts: Sequence[Tokens]) -> None:
         self.backend = backend

@@ -18,6 +18,7 @@ from tokenmill.core.models.batch import Batch, Tokens
 
 _PRECISION_OF = {Bits.SIXTEEN: "high", Bits.FLOAT: "exact"}
 # Enough rows to repay fetching the weights, and few enough to keep activations in cache.
+# Smaller and larger batches are no faster.
 _BATCH_TOKENS = 512
 _STREAMED_BATCH_TOKENS = 1024
 
