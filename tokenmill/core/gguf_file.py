@@ -10,7 +10,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -19,9 +19,26 @@ from tokenmill.errors import RequestError
 
 MAX_ENTRIES = 1 << 17  # metadata keys, and tensors
 MAX_STRINGS = 1 << 23  # in one array
-_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
-_SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+# The types of metadata values, by their numbers in the file. A scalar's is a `struct` code.
+_SCALARS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING = 8
+_ARRAY = 9
+_UINT32 = "I"
+_UINT64 = "Q"
+_MAX_DIMENSIONS = 4
+_SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -34,9 +51,8 @@ class Tensor:
     def part(self, index: int) -> "Tensor":
         """One matrix of a stack, such as one expert's."""
         rows = self.shape[1]
-        return replace(
-            self, shape=self.shape[1:], data=self.data[index * rows : (index + 1) * rows]
-        )
+        data = self.data[index * rows : (index + 1) * rows]
+        return replace(self, shape=self.shape[1:], data=data)
 
     def floats(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The chosen rows as float32 [rows, inputs]."""
@@ -55,11 +71,10 @@ class Strings:
     """An array of strings, decoded only when asked for."""
 
     def __init__(self, cursor: "_Cursor", count: int) -> None:
-        self._buffer, self._start, self._count = cursor.buffer, cursor.position, count
-        unpack, buffer, position = struct.Struct("<Q").unpack_from, cursor.buffer, cursor.position
-        for _ in range(count):
-            position += 8 + unpack(buffer, position)[0]
-        cursor.take(position - self._start)
+        self._buffer = cursor.buffer
+        self._start = cursor.position
+        self._count = count
+        cursor.skip_strings(count)
 
     def __len__(self) -> int:
         return self._count
@@ -70,40 +85,61 @@ class Strings:
 
 
 class _Cursor:
+    """Reads the file's little-endian values in order, and never past its end."""
+
     def __init__(self, buffer: mmap.mmap, position: int) -> None:
-        self.buffer, self.position = buffer, position
+        self.buffer = buffer
+        self.position = position
 
     def take(self, size: int) -> int:
-        start, self.position = self.position, self.position + size
+        """Move past that many bytes, and return where they start."""
+        start = self.position
+        self.position += size
         if self.position > len(self.buffer):
             raise EOFError
         return start
 
     def scalar(self, code: str) -> Any:
-        return struct.unpack_from("<" + code, self.buffer, self.take(struct.calcsize("<" + code)))[
-            0
-        ]
+        layout = "<" + code
+        start = self.take(struct.calcsize(layout))
+        (value,) = struct.unpack_from(layout, self.buffer, start)
+        return value
 
-    def count(self, limit: int, code: str = "Q") -> int:
-        if (count := int(self.scalar(code))) > limit:
+    def count(self, limit: int, code: str = _UINT64) -> int:
+        count = int(self.scalar(code))
+        if count > limit:
             raise ValueError(f"a count of {count:,} is past the limit of {limit:,}")
         return count
 
     def string(self) -> str:
-        start = self.take(self.scalar("Q"))
+        length = self.scalar(_UINT64)
+        start = self.take(length)
         return self.buffer[start : self.position].decode(errors="replace")
 
+    def skip_strings(self, count: int) -> None:
+        # Every start of a job runs this loop over the vocabulary, so it uses only local names.
+        read_length = struct.Struct("<Q").unpack_from
+        buffer = self.buffer
+        position = self.position
+        for _ in range(count):
+            position += 8 + read_length(buffer, position)[0]
+        self.take(position - self.position)
+
+    def array(self, dtype: np.dtype[Any], count: int) -> np.ndarray:
+        start = self.take(count * dtype.itemsize)
+        return np.frombuffer(self.buffer, dtype, count, start)
+
     def value(self) -> Any:
-        kind = self.scalar("I")
-        if kind == _STRING:
+        value_type = self.scalar(_UINT32)
+        if value_type == _STRING:
             return self.string()
-        if kind != _ARRAY:
-            return self.scalar(_scalar_code(kind))
-        kind = self.scalar("I")
-        if kind == _STRING:
+        if value_type != _ARRAY:
+            return self.scalar(_scalar_code(value_type))
+        item_type = self.scalar(_UINT32)
+        if item_type == _STRING:
             return Strings(self, self.count(MAX_STRINGS))
-        dtype, count = np.dtype("<" + _scalar_code(kind)), self.scalar("Q")
-        return np.frombuffer(self.buffer, dtype, count, self.take(count * dtype.itemsize))
+        dtype = np.dtype("<" + _scalar_code(item_type))
+        return self.array(dtype, count=self.scalar(_UINT64))
 
 
 def _scalar_code(kind: int) -> str:
@@ -119,7 +155,8 @@ class GGUFFile:
         self.paths = list(paths)
         self.metadata, self.tensors = _read(self.paths[0])
         for later in self.paths[1:]:
-            self.tensors |= _read(later)[1]
+            _, tensors = _read(later)
+            self.tensors |= tensors
         if self.get("split.count", int, 1) > len(self.paths):
             raise RequestError(
                 f"{paths[0].name} is one part of a split model; give its parts their original "
@@ -131,18 +168,21 @@ class GGUFFile:
         value = self.metadata.get(key)
         if value is None:
             return default
-        infinite = isinstance(value, float) and not math.isfinite(value)
-        if not isinstance(value, (int, float) if kind is float else kind) or infinite:
+        accepted = (int, float) if kind is float else kind
+        is_infinite = isinstance(value, float) and not math.isfinite(value)
+        if not isinstance(value, accepted) or is_infinite:
             raise RequestError(f"The model's setting {key} is not a valid {kind.__name__}.")
         return value
 
 
 def split_paths(path: Path) -> list[Path]:
     """The names of all the parts that `path` belongs with."""
-    if not (split := _SPLIT_NAME.fullmatch(path.name)) or not int(split[3]):
+    split = _SPLIT_NAME.fullmatch(path.name)
+    if not split or int(split["count"]) == 0:
         return [path]
-    numbers = range(1, int(split[3]) + 1)
-    return [path.with_name(f"{split[1]}-{number:05}-of-{split[3]}.gguf") for number in numbers]
+    stem, count = split.groups()
+    numbers = range(1, int(count) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers]
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -163,31 +203,54 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise RequestError(f"Cannot load the model file {path}: {error}.") from None
 
 
+class _TensorInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int  # from the start of the data
+
+
 def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if (version := cursor.scalar("I")) not in (2, 3):
+    version = cursor.scalar(_UINT32)
+    if version not in (2, 3):
         raise ValueError(f"it is GGUF version {version}, not little-endian version 2 or 3")
-    tensor_count, key_count = cursor.count(MAX_ENTRIES), cursor.count(MAX_ENTRIES)
-    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-    listed = []
-    for _ in range(tensor_count):
-        name = cursor.string()
-        shape = tuple(reversed([cursor.scalar("Q") for _ in range(cursor.count(4, "I"))]))
-        listed.append((name, shape, cursor.scalar("I"), cursor.scalar("Q")))
+    tensor_count = cursor.count(MAX_ENTRIES)
+    key_count = cursor.count(MAX_ENTRIES)
+    metadata = {}
+    for _ in range(key_count):
+        key = cursor.string()
+        metadata[key] = cursor.value()
+    infos = [_read_tensor_info(cursor) for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("general.alignment is not a positive integer")
-    data_start, tensors = cursor.position + -cursor.position % alignment, {}
-    for name, shape, type_id, offset in listed:
-        if type_id not in GGML_QUANT_SIZES:
-            raise ValueError(f"tensor {name} has type {type_id}, which the gguf package lacks")
-        block, block_bytes = GGML_QUANT_SIZES[type_id]
-        if not shape or 0 in shape or shape[-1] % block:
-            raise ValueError(f"tensor {name} has the impossible shape {shape}")
-        rows, row_bytes = math.prod(shape[:-1]), shape[-1] // block * block_bytes
-        start = _Cursor(cursor.buffer, data_start + offset).take(rows * row_bytes)
-        data = np.frombuffer(cursor.buffer, np.uint8, rows * row_bytes, start).reshape(rows, -1)
-        tensors[name] = Tensor(name, shape, GGMLQuantizationType(type_id), data)
+    padding = -cursor.position % alignment
+    data_start = cursor.position + padding
+    tensors = {info.name: _map_tensor(info, cursor.buffer, data_start) for info in infos}
     if sum(tensor.data.size for tensor in tensors.values()) > len(cursor.buffer):
         raise ValueError("its tensors overlap")
     return metadata, tensors
+
+
+def _read_tensor_info(cursor: _Cursor) -> _TensorInfo:
+    name = cursor.string()
+    dimensions = cursor.count(_MAX_DIMENSIONS, _UINT32)
+    sizes = [cursor.scalar(_UINT64) for _ in range(dimensions)]  # the innermost first
+    type_id = cursor.scalar(_UINT32)
+    offset = cursor.scalar(_UINT64)
+    return _TensorInfo(name, tuple(reversed(sizes)), type_id, offset)
+
+
+def _map_tensor(info: _TensorInfo, buffer: mmap.mmap, data_start: int) -> Tensor:
+    name, shape, type_id, offset = info
+    if type_id not in GGML_QUANT_SIZES:
+        raise ValueError(f"tensor {name} has type {type_id}, which the gguf package lacks")
+    tensor_type = GGMLQuantizationType(type_id)
+    block_weights, block_bytes = GGML_QUANT_SIZES[tensor_type]
+    if not shape or 0 in shape or shape[-1] % block_weights != 0:
+        raise ValueError(f"tensor {name} has the impossible shape {shape}")
+    rows = math.prod(shape[:-1])
+    row_bytes = shape[-1] // block_weights * block_bytes
+    data = _Cursor(buffer, data_start + offset).array(np.dtype(np.uint8), rows * row_bytes)
+    return Tensor(name, shape, tensor_type, data.reshape(rows, row_bytes))

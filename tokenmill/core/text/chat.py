@@ -1,17 +1,15 @@
 """Render chat rows with the model's own template, keeping message content as plain text."""
 
 import json
-import subprocess
-import sys
+import re
 import threading
-import weakref
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.messages import ROLES, Chat, read_chat
+from tokenmill.core.text.model import TextModel
+from tokenmill.core.text.sandbox import Sandbox
 from tokenmill.core.text.special import Special
 from tokenmill.core.text.splitter import Splitter
 from tokenmill.core.text.turns import Span, TurnFinder
@@ -21,30 +19,7 @@ _MAX_DEPTH = 64  # of the values in a message
 
 
 class _UnboundedError(RowError):
-    pass
-
-
-class _Sandbox:
-    def __init__(self, source: str) -> None:
-        script = Path(__file__).with_name("template_process.py")
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        weakref.finalize(self, _end, self._process)
-        print(json.dumps(source), file=self._process.stdin)
-
-    def ask(self, variables: dict[str, Any]) -> dict[str, str] | None:
-        assert self._process.stdout
-        try:
-            print(json.dumps(variables, default=str), file=self._process.stdin, flush=True)
-            return dict(json.loads(self._process.stdout.readline()))
-        except (BrokenPipeError, ValueError):
-            return None
-
-
-def _end(process: "subprocess.Popen[str]") -> None:
-    process.kill()
-    process.communicate()
+    """The template ran past its limits of time, memory or output."""
 
 
 class ChatTemplate:
@@ -54,21 +29,24 @@ class ChatTemplate:
         self._sources = {"default": source}
         self._splitter = splitter
         self._parse_special = parse_special
-        self._tokens = {
-            name: splitter.piece(token)
-            for name, token in (("bos_token", special.bos), ("eos_token", special.eos))
-            if token is not None
-        }
+        self._tokens: dict[str, str] = {}  # by the names that templates use
+        if special.bos is not None:
+            self._tokens["bos_token"] = splitter.piece(special.bos)
+        if special.eos is not None:
+            self._tokens["eos_token"] = splitter.piece(special.eos)
+        # This goes inside any text that spells a control token, and comes out after rendering.
         self._break = f"~{splitter.secret}b~"
         # The start of a control token at the end of a message could be finished by what follows.
-        self._starts = {name[:size] for name in splitter.controls for size in range(1, len(name))}
+        self._starts: set[str] = set()
+        for name in splitter.controls:
+            self._starts.update(name[:size] for size in range(1, len(name)))
         self._longest_start = max(map(len, self._starts), default=0)
-        self._sandboxes: dict[str, _Sandbox] = {}
+        self._sandboxes: dict[str, Sandbox] = {}
         self._lock = threading.Lock()
 
     @staticmethod
     def of_model(
-        model: ModelFile, splitter: Splitter, special: Special, parse_special: bool
+        model: TextModel, splitter: Splitter, special: Special, parse_special: bool
     ) -> "ChatTemplate":
         source = model.file.get("tokenizer.chat_template", str)
         if source is None:
@@ -130,11 +108,18 @@ class ChatTemplate:
             return [self._protect(item, depth + 1) for item in value]
         if not isinstance(value, str) or value in ROLES or self._parse_special:
             return value
-        text = self._splitter.control_pattern.sub(lambda m: m[0][0] + self._break + m[0][1:], value)
-        core = text.rstrip()
-        if any(core[-size:] in self._starts for size in range(1, self._longest_start + 1)):
-            return core + self._break + text[len(core) :]
+        return self._protect_text(value)
+
+    def _protect_text(self, text: str) -> str:
+        text = self._splitter.control_pattern.sub(self._broken, text)
+        stripped = text.rstrip()  # as the template may strip it
+        if any(stripped[-size:] in self._starts for size in range(1, self._longest_start + 1)):
+            return stripped + self._break + text[len(stripped) :]
         return text
+
+    def _broken(self, match: re.Match[str]) -> str:
+        name = match[0]
+        return name[0] + self._break + name[1:]
 
     def _render(self, chat: Chat, generation_prompt: bool = False) -> str:
         variables = self._tokens | {
@@ -143,11 +128,13 @@ class ChatTemplate:
             "documents": None,
             "add_generation_prompt": generation_prompt,
         }
-        name = "tool_use" if chat.tools is not None and "tool_use" in self._sources else "default"
+        name = "default"
+        if chat.tools is not None and "tool_use" in self._sources:
+            name = "tool_use"
         with self._lock:
             if name not in self._sandboxes:
-                self._sandboxes[name] = _Sandbox(self._sources[name])
-            reply = self._sandboxes[name].ask(variables)
+                self._sandboxes[name] = Sandbox(self._sources[name])
+            reply = self._sandboxes[name].render(variables)
             if reply is None:
                 del self._sandboxes[name]
                 raise _UnboundedError("The model's chat template takes too long")

@@ -43,7 +43,7 @@ class MecabSplitter:
         with self._lock:
             words = [word.surface for word in self._tagger(plain)]
         if not self._by_characters:
-            words = [part for word in words for part in word.split()]
+            words = " ".join(words).split()  # MeCab can leave white space inside a word
         spans = []
         end = 0
         for word in words:

@@ -86,6 +86,7 @@ def _from_sharegpt(turn: Message) -> Message:
         calls = json.loads(value)
     except (TypeError, ValueError, RecursionError):
         raise RowError("a function_call's value is not JSON") from None
-    calls = calls if isinstance(calls, list) else [calls]
+    if not isinstance(calls, list):
+        calls = [calls]
     tool_calls = [{"type": "function", "function": call} for call in calls]
     return {"role": role, "content": "", "tool_calls": tool_calls} | turn

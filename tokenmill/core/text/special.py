@@ -12,13 +12,7 @@ from tokenmill.core.text.splits import SPLITS
 from tokenmill.core.text.vocabulary import kind_of, split_name
 from tokenmill.errors import RequestError
 
-_NONE = np.zeros(0, np.int32)
-# By vocabulary type: BOS id, EOS id, add BOS, add EOS.
-_DEFAULTS = {
-    "llama": (1, 2, True, False),
-    "t5": (None, 1, False, True),
-    "bert": (101, 102, True, True),
-}
+_NO_TOKENS = np.zeros(0, np.int32)
 
 
 class Framed(NamedTuple):
@@ -48,30 +42,31 @@ class Special:
     pair_favours_first: bool = False
 
     def __post_init__(self) -> None:
-        for name, token, added in (
-            ("bos", self.bos, self.add_bos),
-            ("eos", self.eos, self.add_eos),
-        ):
-            if added and token is None:
-                raise RequestError(
-                    f"The model names no {name.upper()} token to add; pass --no-add-{name}."
-                )
+        if self.add_bos and self.bos is None:
+            raise RequestError("The model names no BOS token to add; pass --no-add-bos.")
+        if self.add_eos and self.eos is None:
+            raise RequestError("The model names no EOS token to add; pass --no-add-eos.")
 
     @cached_property
-    def _edges(self) -> list[np.ndarray]:
-        return [
-            np.array([self.bos] * self.add_bos, np.int32),
-            np.array([self.eos] * self.add_eos, np.int32),
-        ]
+    def _start(self) -> np.ndarray:
+        return np.array([self.bos], np.int32) if self.add_bos else _NO_TOKENS
+
+    @cached_property
+    def _end(self) -> np.ndarray:
+        return np.array([self.eos], np.int32) if self.add_eos else _NO_TOKENS
 
     def frame(self, body: np.ndarray) -> Framed:
         """The tokens of a text, with the edges that the model expects."""
-        return Framed(self._edges[0], body, self._edges[1])
+        return Framed(self._start, body, self._end)
 
     def frame_as_given(self, ids: np.ndarray) -> Framed:
         """The same ids, with any edges that they already have recognised as such."""
-        start = int(self.add_bos and len(ids) > 0 and ids[0] == self.bos)
-        end = len(ids) - int(self.add_eos and len(ids) > start and ids[-1] == self.eos)
+        start = 0
+        end = len(ids)
+        if self.add_bos and end > 0 and ids[0] == self.bos:
+            start += 1
+        if self.add_eos and end > start and ids[-1] == self.eos:
+            end -= 1
         return Framed(ids[:start], ids[start:end], ids[end:])
 
     def frame_once(self, ids: np.ndarray) -> Framed:
@@ -79,65 +74,117 @@ class Special:
         return self.frame(self.frame_as_given(ids).body)
 
     def frame_pair(self, first: np.ndarray, second: np.ndarray, limit: int) -> tuple[Tokens, bool]:
-        """Two texts as one input, and whether it was cut. The longer text is cut first."""
-        start, _, end = self.frame(_NONE)
-        between = np.repeat(end, self.pair_separators)
-        room = limit - len(start) - len(between) - len(end)
-        if cut := len(first) + len(second) > room:
-            shorter = min(len(first), len(second), room // 2)
-            both_are_cut = min(len(first), len(second)) > shorter
-            if len(first) > len(second) or (both_are_cut and self.pair_favours_first):
-                sizes = (room - shorter, shorter)
-            else:
-                sizes = (shorter, room - shorter)
-            first, second = first[: sizes[0]], second[: sizes[1]]
-        ids = np.concatenate([start, first, between, second, end])
-        boundary = len(ids) - len(second) - len(end)
-        return Tokens(ids, 0, len(ids), boundary if self.pair_segments else None), cut
+        """Two texts as one input, and whether it was truncated."""
+        between = np.repeat(self._end, self.pair_separators)
+        room = limit - len(self._start) - len(between) - len(self._end)
+        is_truncated = len(first) + len(second) > room
+        if is_truncated:
+            first_room = self._room_for_first(len(first), len(second), room)
+            first = first[:first_room]
+            second = second[: room - first_room]
+        ids = np.concatenate([self._start, first, between, second, self._end])
+        second_segment = None
+        if self.pair_segments:
+            second_segment = len(ids) - len(second) - len(self._end)
+        return Tokens(ids, 0, len(ids), second_segment), is_truncated
+
+    def _room_for_first(self, first_length: int, second_length: int, room: int) -> int:
+        """The longer text is cut first."""
+        shorter_length = min(first_length, second_length)
+        smaller_room = min(shorter_length, room // 2)
+        both_are_cut = shorter_length > smaller_room
+        if first_length > second_length or (both_are_cut and self.pair_favours_first):
+            return room - smaller_room
+        return smaller_room
 
 
 def special_from_gguf(file: GGUFFile) -> Special:
-    def get(key: str, kind: type, default: Any) -> Any:
-        value = file.get(f"tokenizer.ggml.{key}", kind, default)
-        return default if kind is int and value is not None and not 0 <= value < 2**31 else value
-
-    kind, split = kind_of(file), SPLITS.get(split_name(file) or "")
+    """What the file says, and for what old files leave out, what such models were trained with."""
+    kind = kind_of(file)
     architecture = file.get("general.architecture", str)
-    bos, eos, add_bos, add_eos = _DEFAULTS.get(
-        kind, (None, None, bool(split and split.add_bos), False)
-    )
-    bos = get("bos_token_id", int, get("cls_token_id", int, bos))
-    eos = get("eos_token_id", int, get("seperator_token_id", int, eos))  # sic
-    if kind == "bert":  # WordPiece models always have both, whatever old files' flags say
-        bos, eos = get("cls_token_id", int, bos), get("seperator_token_id", int, eos)
+    usual = _usual_special(file)
+
+    bos = _token_id(file, "cls_token_id", usual.bos)
+    eos = _token_id(file, "seperator_token_id", usual.eos)  # sic
+    bos = _token_id(file, "bos_token_id", bos)
+    eos = _token_id(file, "eos_token_id", eos)
+    if kind == "bert":  # WordPiece models always have CLS and SEP, whatever old files' flags say
+        bos = _token_id(file, "cls_token_id", bos)
+        eos = _token_id(file, "seperator_token_id", eos)
+        add_bos = True
+        add_eos = True
     else:
-        # RoBERTa and XLM-R were trained with both, too.
-        roberta = architecture in ("bert", "nomic-bert-moe") and kind in ("t5", "gpt2")
-        bos = 0 if roberta and bos is None else bos
-        add_bos = get("add_bos_token", bool, add_bos or roberta) or kind == "gemma4"
-        add_eos = get("add_eos_token", bool, add_eos or roberta)
-    doubled = architecture == "bert" and kind in ("t5", "gpt2")
-    separators = min(max(file.get("tokenmill.pair_separators", int, 1 + doubled), 0), 2)
-    segments = file.get("tokenmill.pair_segments", bool, kind == "bert")
-    favours_first = file.get("tokenmill.pair_favours_first", bool, False)
-    return Special(bos, eos, add_bos, add_eos, separators, segments, favours_first)
+        add_bos = file.get("tokenizer.ggml.add_bos_token", bool, usual.add_bos) or kind == "gemma4"
+        add_eos = file.get("tokenizer.ggml.add_eos_token", bool, usual.add_eos)
+
+    usual_separators = 2 if architecture == "bert" and _is_roberta(file) else 1
+    separators = file.get("tokenmill.pair_separators", int, usual_separators)
+    return Special(
+        bos,
+        eos,
+        add_bos,
+        add_eos,
+        pair_separators=min(max(separators, 0), 2),
+        pair_segments=file.get("tokenmill.pair_segments", bool, kind == "bert"),
+        pair_favours_first=file.get("tokenmill.pair_favours_first", bool, False),
+    )
+
+
+class _Usual(NamedTuple):
+    bos: int | None
+    eos: int | None
+    add_bos: bool
+    add_eos: bool
+
+
+def _usual_special(file: GGUFFile) -> _Usual:
+    """For the file's type of vocabulary."""
+    kind = kind_of(file)
+    if kind == "bert":
+        return _Usual(bos=101, eos=102, add_bos=True, add_eos=True)
+    if kind == "llama":
+        return _Usual(bos=1, eos=2, add_bos=True, add_eos=False)
+    if kind == "t5":
+        usual = _Usual(bos=None, eos=1, add_bos=False, add_eos=True)
+    else:
+        split = SPLITS.get(split_name(file) or "")
+        add_bos = split is not None and split.add_bos
+        usual = _Usual(bos=None, eos=None, add_bos=add_bos, add_eos=False)
+    if _is_roberta(file):
+        return usual._replace(bos=0, add_bos=True, add_eos=True)
+    return usual
+
+
+def _is_roberta(file: GGUFFile) -> bool:
+    """Or XLM-R: BERT's layers, with a vocabulary that is not WordPiece."""
+    is_bert = file.get("general.architecture", str) in ("bert", "nomic-bert-moe")
+    return is_bert and kind_of(file) in ("t5", "gpt2")
+
+
+def _token_id(file: GGUFFile, key: str, default: int | None) -> int | None:
+    """Some files store -1, signed or not, for a token that the model lacks."""
+    token = file.get(f"tokenizer.ggml.{key}", int)
+    if token is None or not 0 <= token < 2**31:
+        return default
+    return token
 
 
 def special_from_pipeline(pipeline: Any, bos: int | None, eos: int | None) -> Special:
     """What a `tokenizers.Tokenizer` adds. `bos` and `eos` stand where it adds nothing."""
     pipeline.no_padding()
     pipeline.no_truncation()
-    single, pair = pipeline.encode("a"), pipeline.encode("a", "a")
-    added = single.special_tokens_mask
-    before = added.index(0) if 0 in added else len(added) // 2
-    after = sum(added) - before
+    single = pipeline.encode("a")
+    pair = pipeline.encode("a", "a")
+    mask = single.special_tokens_mask  # 1 for each token that was added
+    before = mask.index(0) if 0 in mask else len(mask) // 2
+    after = sum(mask) - before
     if before > 1 or after > 1:
         raise RequestError("A tokenizer that adds several tokens at one end is not supported.")
     return Special(
-        single.ids[0] if before else bos,
-        single.ids[-1] if after else eos,
-        bool(before),
-        bool(after),
-        sum(pair.special_tokens_mask) - before - after,
-        any(pair.type_ids),
+        bos=single.ids[0] if before == 1 else bos,
+        eos=single.ids[-1] if after == 1 else eos,
+        add_bos=before == 1,
+        add_eos=after == 1,
+        pair_separators=sum(pair.special_tokens_mask) - before - after,
+        pair_segments=any(pair.type_ids),
     )

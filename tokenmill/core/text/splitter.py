@@ -1,8 +1,4 @@
-"""Split text into tokens. Text never becomes a control token unless it is marked first.
-
-In the pipeline, each control token is renamed to a string that holds a random secret. That also
-keeps it from the unigram and merge searches, which would otherwise find `</s>` in plain text.
-"""
+"""Split text into tokens. Text never becomes a control token unless it is marked first."""
 
 import json
 import re
@@ -10,23 +6,27 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 
+from tokenmill.core.text.controls import PLACEHOLDER, Facts, control_mark, hide_controls
 from tokenmill.core.text.japanese import MecabSplitter
 from tokenmill.core.text.vocabulary import SPACE, WAYS_ROUND, Spec
 from tokenmill.errors import RequestError
 from tokenmill.system import cache
 
 _SPEC_VERSION = 2
-_PLACEHOLDER = "tokenmillcontrolsecret"
 _PIECE_CHARACTERS = 1 << 17  # longer texts are split in pieces, to bound memory
 _CONTEXT = 256  # characters on each side that are checked before a cut
-_WORD_GAP, _SPACE = re.compile(r"(?<=\w)\s"), re.compile(r"\s")
+_CUTS_TRIED = 1024
+_WORD_GAP = re.compile(r"(?<=\w)\s")
+_WHITE_SPACE = re.compile(r"\s")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_REMEMBERED_BYTES = 32 << 20
+# Byte-level vocabularies spell each unprintable byte with a character from U+0100 on.
+_BYTE_ALPHABET = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
+_WORD_CACHE_BYTES = 32 << 20
 
 
 class Located(NamedTuple):
@@ -35,160 +35,157 @@ class Located(NamedTuple):
     word_starts: np.ndarray  # whether each token begins a word
 
 
-def _hide_controls(spec: Spec) -> bytes:
-    """Two lines of JSON: facts about the pipeline, then the pipeline."""
-    model, added = (
-        spec["model"],
-        sorted(spec.get("added_tokens", []), key=lambda token: token["id"]),
-    )
-    hidden = {t["content"]: f"\x02{_PLACEHOLDER}{t['id']}\x03" for t in added if t["special"]}
-    if isinstance(vocabulary := model["vocab"], list):
-        vocabulary += [(t["content"], 0.0) for t in added if t["id"] >= len(vocabulary)]
-        model["vocab"] = [(hidden.get(token, token), score) for token, score in vocabulary]
-    else:
-        vocabulary |= {token["content"]: token["id"] for token in added}
-        model["vocab"] = {hidden.get(token, token): index for token, index in vocabulary.items()}
-    if "merges" in model:
-        merges = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
-        model["merges"] = [m for m in merges if hidden.keys().isdisjoint((*m, m[0] + m[1]))]
-        model["dropout"] = None
-    if model.get("unk_token") in hidden:
-        model["unk_token"] = hidden[model["unk_token"]]
-    normalizer, splitter = spec.get("normalizer") or {}, spec.get("pre_tokenizer") or {}
-    facts = {
-        "controls": {token["content"]: token["id"] for token in added if token["special"]},
-        "literal": [token["id"] for token in added],
-        "byte_level": '"ByteLevel"' in json.dumps(splitter),
-        "mecab": spec.get("mecab"),
-        "by_words": (normalizer.get("type"), splitter.get("type"))
-        == ("BertNormalizer", "BertPreTokenizer")
-        and not any(" " in token["content"] for token in added),
-    }
-    for token in added:
-        if token["special"]:
-            token.update(content=hidden[token["content"]], normalized=False, single_word=False)
-    pipeline = {"normalizer": normalizer or None, "pre_tokenizer": splitter or None}
-    pipeline |= {"model": model, "added_tokens": added}
-    return f"{json.dumps(facts)}\n{json.dumps(pipeline)}".encode()
+class _Piece(NamedTuple):
+    """Part of a long text. It begins with the end of the piece before, for context."""
+
+    text: str
+    origin: int  # where it begins in the whole text
+    repeated: int  # the tokens of that context
 
 
 class Splitter:
     def __init__(self, identity: str, label: str, read_spec: Callable[[], Spec]) -> None:
+        """`read_spec` is called only if the cache has no pipeline for `identity`."""
         self.secret = secrets.token_hex(12)
         try:
-            stored = cache.fetch_bytes(
-                "tokenizer", (identity, _SPEC_VERSION), label, lambda: _hide_controls(read_spec())
-            )
+            key = (identity, _SPEC_VERSION)
+            stored = cache.fetch_bytes("tokenizer", key, label, lambda: hide_controls(read_spec()))
             facts, pipeline = stored.decode().split("\n")
-            self._pipeline = tokenizers.Tokenizer.from_str(
-                pipeline.replace(_PLACEHOLDER, self.secret)
-            )
-            self._facts = json.loads(facts)
-            if mecab := self._facts["mecab"]:
-                words = MecabSplitter(**mecab)
-                self._pipeline.pre_tokenizer = tokenizers.pre_tokenizers.PreTokenizer.custom(words)
+            self._facts = Facts(**json.loads(facts))
+            pipeline = pipeline.replace(PLACEHOLDER, self.secret)
+            self._pipeline = tokenizers.Tokenizer.from_str(pipeline)
+            if self._facts.mecab:
+                mecab = MecabSplitter(**self._facts.mecab)
+                self._pipeline.pre_tokenizer = tokenizers.pre_tokenizers.PreTokenizer.custom(mecab)
         except (RequestError, KeyboardInterrupt):
             raise
         except BaseException as error:  # the library raises bare Exceptions, and Rust's panics
             raise RequestError(
                 f"The tokenizer of {label} is damaged ({error}); {WAYS_ROUND}."
             ) from None
-        self.controls: dict[str, int] = self._facts["controls"]
+        self.controls = self._facts.controls
         self.size: int = self._pipeline.get_vocab_size()
-        self._words: dict[str, list[int]] = {}
-        self._remembered = 0
+        self._word_cache: dict[str, list[int]] = {}
+        self._word_cache_bytes = 0  # an estimate
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        return re.compile(
-            "|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)"
-        )
+        if not self.controls:
+            return re.compile("(?!)")  # which matches nothing
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)))
 
     def mark_controls(self, text: str) -> str:
         """Make the control tokens that are spelt out in `text` count as such."""
-        return self.control_pattern.sub(
-            lambda m: f"\x02{self.secret}{self.controls[m[0]]}\x03", text
-        )
+        return self.control_pattern.sub(self._mark, text)
+
+    def _mark(self, match: re.Match[str]) -> str:
+        return control_mark(self.secret, self.controls[match[0]])
 
     def split(self, texts: Sequence[str]) -> list[np.ndarray]:
         short = [text for text in texts if len(text) <= _PIECE_CHARACTERS]
-        by_words = self._facts["by_words"] and len(short) > 1
-        lists = iter(self._split_by_words(short) if by_words else self._encode(short))
-        return [
-            np.array(next(lists), np.int32)
-            if len(text) <= _PIECE_CHARACTERS
-            else np.concatenate(list(self.stream(text)))
-            for text in texts
-        ]
+        if self._facts.by_words and len(short) > 1:
+            short_ids = iter(self._encode_by_words(short))
+        else:
+            short_ids = iter(self._encode(short))
+        rows = []
+        for text in texts:
+            if len(text) <= _PIECE_CHARACTERS:
+                rows.append(np.array(next(short_ids), np.int32))
+            else:
+                rows.append(np.concatenate(list(self.stream(text))))
+        return rows
 
     def split_heads(self, texts: Sequence[str], count: int) -> list[tuple[np.ndarray, int]]:
         """At least the first `count` tokens of each text, and an estimate of how many it has."""
+        enough = count + 8  # a cut can change only the last few tokens
+        characters = 5 * count + 128
         found: dict[int, tuple[np.ndarray, int]] = {}
-        reach, enough = 5 * count + 128, count + 8  # a cut can change only the last few tokens
-        while waiting := [i for i in range(len(texts)) if i not in found]:
-            heads = [_head(texts[i], reach) for i in waiting]
-            for i, head, ids in zip(waiting, heads, self.split(heads), strict=True):
-                if len(head) == len(texts[i]) or len(ids) >= enough:
-                    found[i] = ids, len(ids) * len(texts[i]) // len(head) if head else len(ids)
-            reach *= 3
-        return [found[i] for i in range(len(texts))]
+        waiting = list(range(len(texts)))
+        while waiting:
+            heads = [_head(texts[index], characters) for index in waiting]
+            for index, head, ids in zip(waiting, heads, self.split(heads), strict=True):
+                length = len(texts[index])
+                if len(head) == length:
+                    found[index] = (ids, len(ids))
+                elif len(ids) >= enough:
+                    found[index] = (ids, len(ids) * length // len(head))
+            waiting = [index for index in waiting if index not in found]
+            characters *= 3
+        return [found[index] for index in range(len(texts))]
 
     def stream(self, text: str) -> Iterator[np.ndarray]:
-        for context, _, piece in self._pieces(text):
-            yield np.array(self._encode([piece])[0][context:], np.int32)
+        """The tokens of a text of any length, a piece at a time."""
+        for piece in self._pieces(text):
+            ids = self._encode_one(piece.text)
+            yield np.array(ids[piece.repeated :], np.int32)
 
     def locate(self, text: str) -> Located:
         """Tokens with their places in `text`."""
-        parts = []
-        for context, origin, piece in self._pieces(text):
-            found = self._pipeline.encode(piece, add_special_tokens=False)
-            spans = (
-                np.fromiter(chain.from_iterable(found.offsets), np.int64).reshape(-1, 2) + origin
-            )
-            starts = np.diff(np.array(found.word_ids, np.int64), prepend=-1) != 0
-            parts.append(
-                (np.array(found.ids, np.int32)[context:], spans[context:], starts[context:])
-            )
-        return Located(*map(np.concatenate, zip(*parts, strict=True)))
+        parts = [self._locate_piece(piece) for piece in self._pieces(text)]
+        return Located(
+            ids=np.concatenate([part.ids for part in parts]),
+            spans=np.concatenate([part.spans for part in parts]),
+            word_starts=np.concatenate([part.word_starts for part in parts]),
+        )
+
+    def _locate_piece(self, piece: _Piece) -> Located:
+        encoding = self._pipeline.encode(piece.text, add_special_tokens=False)
+        ids = np.array(encoding.ids, np.int32)
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64)
+        spans = offsets.reshape(-1, 2) + piece.origin
+        words = np.array(encoding.word_ids, np.int64)
+        word_starts = np.diff(words, prepend=-1) != 0
+        new = slice(piece.repeated, None)
+        return Located(ids[new], spans[new], word_starts[new])
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         if len(texts) == 1 and len(texts[0]) < 1024:  # not worth waking the library's threads
             return [self._pipeline.encode(texts[0], add_special_tokens=False).ids]
-        return [
-            found.ids for found in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        encodings = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
-    def _split_by_words(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode_one(self, text: str) -> list[int]:
+        return self._encode([text])[0]
+
+    def _encode_by_words(self, texts: Sequence[str]) -> list[list[int]]:
         """WordPiece never looks across a space, and most words of a corpus have come before."""
-        if self._remembered > _REMEMBERED_BYTES:
-            self._words, self._remembered = {}, 0
-        known, rows = self._words, [text.split(" ") for text in texts]
-        new = [word for word in dict.fromkeys(chain.from_iterable(rows)) if word not in known]
+        if self._word_cache_bytes > _WORD_CACHE_BYTES:
+            self._word_cache = {}
+            self._word_cache_bytes = 0
+        known = self._word_cache  # this call keeps it, even if another thread starts a new one
+        rows = [text.split(" ") for text in texts]
+        distinct = dict.fromkeys(chain.from_iterable(rows))
+        new = [word for word in distinct if word not in known]
         known.update(zip(new, self._encode(new), strict=True))
-        self._remembered += 200 * len(new) + 12 * sum(map(len, new))
-        return [list(chain.from_iterable(map(known.__getitem__, words))) for words in rows]
+        self._word_cache_bytes += 200 * len(new) + 12 * sum(map(len, new))
+        ids_of = known.__getitem__  # with `map`, no Python code runs for each word
+        return [list(chain.from_iterable(map(ids_of, words))) for words in rows]
 
-    def _pieces(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """Overlapping pieces: how many tokens repeat the piece before, the origin, the text."""
-        context = start = 0
+    def _pieces(self, text: str) -> Iterator[_Piece]:
+        start = 0
+        repeated = 0
         while True:
             origin = max(0, start - _CONTEXT)
-            start, following = self._next_cut(text, start + _PIECE_CHARACTERS)
-            yield context, origin, text[origin:start]
-            if start >= len(text):
+            end, context_tokens = self._next_cut(text, start + _PIECE_CHARACTERS)
+            yield _Piece(text[origin:end], origin, repeated)
+            if end >= len(text):
                 return
-            context = following
+            start = end
+            repeated = context_tokens
 
     def _next_cut(self, text: str, position: int) -> tuple[int, int]:
-        """A place where the tokens before do not depend on the text after."""
-        for _ in range(1024):
+        """A place where the tokens before do not depend on the text after.
+
+        With it comes the number of tokens in the context before it.
+        """
+        for _ in range(_CUTS_TRIED):
             if position >= len(text):
                 break
             gap = _WORD_GAP.search(text, position, position + _PIECE_CHARACTERS)
             cut = gap.start() if gap else position
-            before, across = (
-                self._encode([text[cut - _CONTEXT : cut + more]])[0] for more in (0, _CONTEXT)
-            )
+            before = self._encode_one(text[cut - _CONTEXT : cut])
+            across = self._encode_one(text[cut - _CONTEXT : cut + _CONTEXT])
             if across[: len(before)] == before:
                 return cut, len(before)
             position = cut + 1
@@ -196,8 +193,8 @@ class Splitter:
 
     def same_tokens(self, other: "Splitter") -> bool:
         """Added tokens aside: each converter spells those, and fills gaps, in its own way."""
-        apart = self._literal | other._literal
-        ordinary = (token for token in range(min(self.size, other.size)) if token not in apart)
+        added = self._literal | other._literal
+        ordinary = (token for token in range(min(self.size, other.size)) if token not in added)
         return all(self.piece(token) == other.piece(token) for token in ordinary)
 
     def is_control(self, token: int) -> bool:
@@ -220,7 +217,7 @@ class Splitter:
         piece = self.piece(token)
         if token in self._literal:
             return piece.replace(SPACE, " ").encode()
-        if self._facts["byte_level"]:
+        if self._facts.byte_level:
             return piece.translate(_BYTE_ALPHABET).encode("latin-1", "replace")
         if _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
@@ -228,25 +225,27 @@ class Splitter:
 
     @cached_property
     def _literal(self) -> frozenset[int]:
-        return frozenset(self._facts["literal"])
+        return frozenset(self._facts.literal)
 
     def count_bytes(self, ids: np.ndarray) -> int:
-        sizes = self._sizes
-        for token in np.unique(ids[sizes[ids] < 0]).tolist():
-            sizes[token] = len(self.spelling(token))
-        return int(sizes[ids].sum())
+        """The bytes of text that these tokens stand for."""
+        counts = self._byte_counts
+        uncounted = np.unique(ids[counts[ids] < 0])
+        for token in uncounted.tolist():
+            counts[token] = len(self.spelling(token))
+        return int(counts[ids].sum())
 
     @cached_property
-    def _sizes(self) -> Any:
+    def _byte_counts(self) -> np.ndarray:
+        """By token, or -1 until it is needed. A model's table can outrun its vocabulary."""
         return np.full(self.size + (1 << 16), -1)
 
 
-def _head(text: str, reach: int) -> str:
-    if len(text) <= reach:
+def _head(text: str, characters: int) -> str:
+    """At least that many characters, up to the next white space."""
+    if len(text) <= characters:
         return text
-    space = _SPACE.search(text, reach, reach + _PIECE_CHARACTERS)
-    return text[: space.start() if space else reach + _PIECE_CHARACTERS]
-
-
-# Byte-level vocabularies spell each unprintable byte with a character from U+0100 on.
-_BYTE_ALPHABET = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
+    furthest = characters + _PIECE_CHARACTERS
+    space = _WHITE_SPACE.search(text, characters, furthest)
+    end = space.start() if space else furthest
+    return text[:end]

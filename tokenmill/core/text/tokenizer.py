@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.chat import ChatTemplate
 from tokenmill.core.text.messages import is_chat
+from tokenmill.core.text.model import TextModel
 from tokenmill.core.text.special import Framed, Special
 from tokenmill.core.text.splitter import Located, Splitter
 from tokenmill.errors import NULL, RequestError, RowError
 
 TokenizeFunction = Callable[[str], Sequence[int]]
 _ID_SEPARATORS = re.compile(r"[\s,\[\]]+")
+_MAX_DIGITS = 18  # which 64 bits always hold
+_UNKNOWN_KIND = "the value is not text, a list of token ids or a list of chat messages"
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,18 @@ class Tokenized(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, model: ModelFile, settings: TextSettings) -> None:
-        self.model, self.settings, self.special = model, settings, settings.special
+    def __init__(self, model: TextModel, settings: TextSettings) -> None:
+        self.model = model
+        self.settings = settings
+        self.special = settings.special
 
     @cached_property
     def splitter(self) -> Splitter:
-        if isinstance(spec := self.settings.replacement, str):
-            return Splitter(
-                hashlib.sha256(spec.encode()).hexdigest(), "--tokenizer", lambda: json.loads(spec)
-            )
-        if spec is not None:
+        replacement = self.settings.replacement
+        if isinstance(replacement, str):
+            identity = hashlib.sha256(replacement.encode()).hexdigest()
+            return Splitter(identity, "--tokenizer", lambda: json.loads(replacement))
+        if replacement is not None:
             raise RequestError(
                 "This job needs a vocabulary, not a function; pass a tokenizer.json."
             )
@@ -75,13 +79,17 @@ class Tokenizer:
             except UnicodeEncodeError:
                 raise RowError("the text is not valid UTF-8") from None
         parsed = self._parsed_length(text, prompt)
-        return self.splitter.mark_controls(text[:parsed]) + text[parsed:] if parsed else text
+        if parsed == 0:
+            return text
+        return self.splitter.mark_controls(text[:parsed]) + text[parsed:]
 
     def _parsed_length(self, whole: str, prompt: str) -> int:
         """A prompt that the model stores is the model's own text, and not the user's."""
         if self.settings.parse_special:
             return len(whole)
-        return len(prompt) if prompt and prompt in self.model.prompts.values() else 0
+        if prompt and prompt in self.model.prompts.values():
+            return len(prompt)
+        return 0
 
     def tokenize(
         self, values: Sequence[Any], prompt: str = "", limit: int | None = None
@@ -89,40 +97,46 @@ class Tokenizer:
         """With a `limit`, a long text is read only until it has more tokens than that."""
         results: dict[int, Tokenized | RowError] = {}
         texts: dict[int, str] = {}
-        for i, value in enumerate(values):
+        for index, value in enumerate(values):
             try:
                 if self.is_text(value):
-                    texts[i] = self.marked(value, prompt)
+                    texts[index] = self.marked(value, prompt)
                 elif is_chat(value):
-                    texts[i] = self.chat.render(value)
+                    texts[index] = self.chat.render(value)
                 else:
                     framed = self.special.frame_as_given(self._given_ids(value, prompt))
-                    results[i] = Tokenized(framed, len(framed.body))
+                    results[index] = Tokenized(framed, len(framed.body))
             except RowError as error:
-                results[i] = error
-        if texts:
-            strings = list(texts.values())
-            found = (
-                self.splitter.split_heads(strings, limit)
-                if limit
-                else ((x, len(x)) for x in self.splitter.split(strings))
-            )
-            for i, (ids, count) in zip(texts, found, strict=True):
-                framed = (
-                    self.special.frame(ids)
-                    if isinstance(values[i], str)
-                    else self.special.frame_once(ids)
-                )
-                results[i] = self.out_of_range(ids) or Tokenized(
-                    framed, count - len(ids) + len(framed.body)
-                )
-        return [results[i] for i in range(len(values))]
+                results[index] = error
+
+        split = self._split(list(texts.values()), limit)
+        for index, (ids, count) in zip(texts, split, strict=True):
+            if isinstance(values[index], str):
+                framed = self.special.frame(ids)
+            else:  # a chat, whose template may have written the edges
+                framed = self.special.frame_once(ids)
+            unread = count - len(ids)
+            results[index] = self.out_of_range(ids) or Tokenized(framed, len(framed.body) + unread)
+        return [results[index] for index in range(len(values))]
+
+    def _split(self, texts: list[str], limit: int | None) -> list[tuple[np.ndarray, int]]:
+        """The tokens that were read of each text, and how many it has."""
+        if not texts:  # rows of ids need no vocabulary
+            return []
+        if limit:
+            return self.splitter.split_heads(texts, limit)
+        return [(ids, len(ids)) for ids in self.splitter.split(texts)]
 
     def out_of_range(self, ids: np.ndarray) -> RowError | None:
+        """A tokenizer can have more tokens than its model has embeddings."""
         size = self.model.vocabulary_size
-        if self.splitter.size > size and len(ids) and ids.max() >= size:
-            return RowError(f"token id {ids.max()} is outside the model's vocabulary of {size:,}")
+        if self.splitter.size > size and len(ids) > 0 and ids.max() >= size:
+            return self._outside_vocabulary(ids.max())
         return None
+
+    def _outside_vocabulary(self, token: int) -> RowError:
+        size = self.model.vocabulary_size
+        return RowError(f"token id {token} is outside the model's vocabulary of {size:,}")
 
     def _given_ids(self, value: Any, prompt: str) -> np.ndarray:
         if isinstance(value, RowError):  # the row could not be read
@@ -130,36 +144,22 @@ class Tokenizer:
         if value is None:
             raise RowError(NULL)
         if isinstance(value, str) and self.settings.ids_in_text:
-            words = [word for word in _ID_SEPARATORS.split(value) if word]
-            if bad := [
-                w
-                for w in words
-                if not (w.isascii() and w.removeprefix("-").isdigit() and len(w) < 19)
-            ]:
-                raise RowError(f"{bad[0][:40]!r} is not a token id")
-            value = list(map(int, words))
+            value = _parse_ids(value)
         elif isinstance(value, str) and callable(self.settings.replacement):
             try:
                 value = self.settings.replacement(prompt + value)
             except Exception as error:
                 raise RowError(f"the tokenizer function raised {error!r}") from None
-        try:
-            ids = np.asarray(value)
-        except ValueError:  # ragged
-            ids = np.asarray(None)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise RowError("the value is not text, a list of token ids or a list of chat messages")
-        size = self.model.vocabulary_size
-        if len(outside := ids[(ids < 0) | (ids >= size)]):
-            raise RowError(f"token id {outside[0]} is outside the model's vocabulary of {size:,}")
+        ids = _as_integers(value)
+        outside = ids[(ids < 0) | (ids >= self.model.vocabulary_size)]
+        if len(outside) > 0:
+            raise self._outside_vocabulary(outside[0])
         return ids.astype(np.int32)
 
     def spell(self, ids: np.ndarray) -> list[str]:
         """Each token's text, or its id where there is no vocabulary."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character can span tokens
         try:
-            decoder = codecs.getincrementaldecoder("utf-8")(
-                "replace"
-            )  # a character can span tokens
             return [decoder.decode(self.splitter.spelling(token)) for token in ids.tolist()]
         except RequestError:
             return [f" {token}" for token in ids.tolist()]
@@ -168,12 +168,38 @@ class Tokenizer:
         """The tokens of the prompt and the text, with their places in the two joined."""
         whole = prompt + text
         marked = self.marked(text, prompt)
-        ids, spans, word_starts = self.splitter.locate(marked)
-        if marked != whole:  # marks differ in length from the control tokens that they replace
-            parsed = whole[: self._parsed_length(whole, prompt)]
-            matches = list(self.splitter.control_pattern.finditer(parsed))
-            mark = self.splitter.mark_controls
-            growth = np.cumsum([0] + [len(mark(match[0])) - len(match[0]) for match in matches])
-            ends = np.array([match.end() for match in matches]) + growth[1:]
-            spans = spans - growth[np.searchsorted(ends, spans, side="right")]
-        return Located(ids, spans, word_starts)
+        located = self.splitter.locate(marked)
+        if marked == whole:
+            return located
+        parsed = whole[: self._parsed_length(whole, prompt)]
+        return located._replace(spans=self._before_marking(located.spans, parsed))
+
+    def _before_marking(self, places: np.ndarray, parsed: str) -> np.ndarray:
+        """Marks differ in length from the control tokens in `parsed` that they replaced."""
+        mark_ends = []  # in the marked text
+        growth = [0]  # of the text, by the number of marks passed
+        for match in self.splitter.control_pattern.finditer(parsed):
+            mark = self.splitter.mark_controls(match[0])
+            growth.append(growth[-1] + len(mark) - len(match[0]))
+            mark_ends.append(match.end() + growth[-1])
+        marks_passed = np.searchsorted(mark_ends, places, side="right")
+        return places - np.array(growth)[marks_passed]
+
+
+def _parse_ids(text: str) -> list[int]:
+    words = [word for word in _ID_SEPARATORS.split(text) if word]
+    for word in words:
+        is_integer = word.isascii() and word.removeprefix("-").isdigit()
+        if not is_integer or len(word) > _MAX_DIGITS:
+            raise RowError(f"{word[:40]!r} is not a token id")
+    return list(map(int, words))
+
+
+def _as_integers(value: Any) -> np.ndarray:
+    try:
+        ids = np.asarray(value)
+    except ValueError:  # ragged
+        raise RowError(_UNKNOWN_KIND) from None
+    if ids.ndim != 1 or (ids.size > 0 and ids.dtype.kind not in "iu"):
+        raise RowError(_UNKNOWN_KIND)
+    return ids

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from tokenmill.core.text.controls import control_mark
 from tokenmill.core.text.messages import ASSISTANT_ROLES, Chat, Message
 from tokenmill.errors import RowError
 
@@ -32,7 +33,7 @@ class TurnFinder:
         self._render = render
         self._secret = secret
         self._mark_pattern = re.compile(self._mark(r"(start|end|firstcall|lastcall)", r"(\d+)"))
-        self._control_pattern = re.compile(f"\x02{secret}\\d+\x03")  # as the splitter marks one
+        self._control_pattern = re.compile(control_mark(secret, r"\d+"))
 
     def find(self, chat: Chat, text: str) -> list[Span]:
         """Each turn, up to the control token that ends it. Spans may overlap."""
@@ -124,10 +125,13 @@ class TurnFinder:
         turn = _common_start(self._render(through, False), self._render(through, True))
         opening = _common_start(prompt, turn)
         openers = list(self._control_pattern.finditer(opening))
-        closers = self._control_pattern.findall(turn, openers[-1].end()) if openers else []
+        if not openers:
+            raise RowError(_NOT_FOUND)
+        opener = openers[-1]
+        closers = self._control_pattern.findall(turn, opener.end())
         if not closers:
             raise RowError(_NOT_FOUND)
-        return _Edges(openers[-1][0], opening[openers[-1].end() :], closers[-1])
+        return _Edges(opener=opener[0], header=opening[opener.end() :], closer=closers[-1])
 
 
 def _marked_call(call: Any, mark: str) -> Any:

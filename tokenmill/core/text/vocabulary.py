@@ -9,7 +9,7 @@ import numpy as np
 from gguf.constants import TokenType
 
 from tokenmill.core.gguf_file import GGUFFile, Strings
-from tokenmill.core.text.splits import SPLITS, Split
+from tokenmill.core.text.splits import SPLITS
 from tokenmill.errors import RequestError
 
 Spec = dict[str, Any]  # the contents of a tokenizer.json
@@ -19,6 +19,7 @@ ORIGINAL_KEY = "tokenizer.huggingface.json"
 UNIMPLEMENTED_KEY = "tokenmill.unimplemented_tokenizer"
 WAYS_ROUND = "give --tokenizer tokenizer.json, or token ids with --input-type ids"
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ADDED_TYPES = (*_CONTROL_TYPES, TokenType.USER_DEFINED)
 # Some files mark these as ordinary, so that a user's text could start or end a turn.
 _TURN_MARKERS = {
     "</s>",
@@ -31,33 +32,52 @@ _TURN_MARKERS = {
     "<start_of_turn>",
     "<|im_start|>",
 }
-_RAW_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+REPLACE_SPACES: Spec = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_TO_BYTES = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+
+
+def split_step(pattern: Spec, behavior: str) -> Spec:
+    return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
 
 
 def steps_of(component: Spec | None) -> Iterator[Spec]:
     """The steps of a normalizer or a pre-tokenizer, in order."""
-    if component and component["type"] == "Sequence":
-        for step in component.get("normalizers") or component.get("pretokenizers") or ():
-            yield from steps_of(step)
-    elif component:
+    if not component:
+        return
+    if component["type"] != "Sequence":
         yield component
+        return
+    for step in component.get("normalizers") or component.get("pretokenizers") or ():
+        yield from steps_of(step)
 
 
 def kind_of(file: GGUFFile) -> str:
+    """The type of the vocabulary, which llama.cpp names after the first model that had it."""
     return str(file.get("tokenizer.ggml.model", str, "none"))
 
 
 def split_name(file: GGUFFile) -> str | None:
-    if kind_of(file) == "gemma4":
+    """The name in `SPLITS` of a BPE vocabulary's pre-tokenizer."""
+    kind = kind_of(file)
+    if kind == "gemma4":
         return "gemma4"
-    certain = "gpt-2" if file.get("general.architecture", str) == "gpt2" else None
-    return file.get("tokenizer.ggml.pre", str, certain) if kind_of(file) == "gpt2" else None
+    if kind != "gpt2":
+        return None
+    # Old files name none. Only GPT-2's own can be known.
+    default = "gpt-2" if file.get("general.architecture", str) == "gpt2" else None
+    return file.get("tokenizer.ggml.pre", str, default)
 
 
 def read_spec(file: GGUFFile) -> Spec:
     if needed := file.get(UNIMPLEMENTED_KEY, str):
         raise RequestError(f"The model's tokenizer ({needed}) is not implemented; {WAYS_ROUND}.")
-    if (original := file.get(ORIGINAL_KEY, str)) is not None:
+    original = file.get(ORIGINAL_KEY, str)
+    if original is not None:
         return dict(json.loads(original))
     kind = kind_of(file)
     if kind in ("none", "no_vocab"):
@@ -65,7 +85,8 @@ def read_spec(file: GGUFFile) -> Spec:
     if kind not in _BUILDERS:
         raise RequestError(f"The vocabulary type {kind} is not supported; {WAYS_ROUND}.")
     vocabulary = _Vocabulary(file)
-    return _BUILDERS[kind](vocabulary) | {"added_tokens": vocabulary.added_tokens()}
+    spec = _BUILDERS[kind](vocabulary)  # which may respell tokens and change their types
+    return spec | {"added_tokens": vocabulary.added_tokens()}
 
 
 class _Vocabulary:
@@ -79,7 +100,8 @@ class _Vocabulary:
         return self.file.get(f"tokenizer.ggml.{key}", kind, default)
 
     def strings(self, key: str) -> list[str]:
-        if (strings := self.get(key, Strings)) is None:
+        strings = self.get(key, Strings)
+        if strings is None:
             raise RequestError(f"The model's vocabulary lacks its {key}; {WAYS_ROUND}.")
         return list(strings.decode())
 
@@ -87,99 +109,114 @@ class _Vocabulary:
         values = self.get(key, np.ndarray, np.full(len(self.tokens), default))
         return list(values[: len(self.tokens)].tolist())
 
-    def unknown(self, default: int) -> int:
-        marked = self.types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in self.types else default
-        return int(self.get("unknown_token_id", int, marked))
+    def unknown_id(self, default: int) -> int:
+        if TokenType.UNKNOWN in self.types:
+            default = self.types.index(TokenType.UNKNOWN)
+        return int(self.get("unknown_token_id", int, default))
 
     def ids(self) -> dict[str, int]:
+        """A token that is listed twice has its first id."""
         return {token: index for index, token in reversed(list(enumerate(self.tokens)))}
 
     def added_tokens(self) -> list[Spec]:
-        name = self.file.get("general.name", str, "").lower()
-        phi3 = (
-            "phi3" in name
-            or "phi-3" in name
-            or self.file.get("general.architecture", str) == "phi3"
-        )
+        # The file does not record which tokens swallow the spaces beside them.
+        is_sentencepiece = kind_of(self.file) == "llama"
+        strips_right = is_sentencepiece and _is_phi3(self.file)
         added = []
-        for index, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
-            if token and (kind in _CONTROL_TYPES or kind == TokenType.USER_DEFINED):
-                # The file does not record which tokens swallow the spaces beside them.
-                lstrip = token in ("<mask>", "[MASK]") and kind_of(self.file) != "llama"
-                rstrip = (
-                    phi3
-                    and kind_of(self.file) == "llama"
-                    and token not in ("<unk>", "<s>", "<|endoftext|>")
-                )
-                special = kind in _CONTROL_TYPES or token in _TURN_MARKERS
-                added.append(
-                    added_token(index, token, special) | {"lstrip": lstrip, "rstrip": rstrip}
-                )
+        for index, (token, token_type) in enumerate(zip(self.tokens, self.types, strict=True)):
+            if not token or token_type not in _ADDED_TYPES:
+                continue
+            added_token = {
+                "id": index,
+                "content": token,
+                "special": token_type in _CONTROL_TYPES or token in _TURN_MARKERS,
+                "single_word": False,
+                "lstrip": token in ("<mask>", "[MASK]") and not is_sentencepiece,
+                "rstrip": strips_right and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                "normalized": False,
+            }
+            added.append(added_token)
         return added
 
 
-def added_token(index: int, content: str, special: bool) -> Spec:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": index, "content": content, "special": special} | flags
+def _is_phi3(file: GGUFFile) -> bool:
+    """Some of its files have Llama's architecture, and only their name tells."""
+    name = file.get("general.name", str, "").lower()
+    return "phi3" in name or "phi-3" in name or file.get("general.architecture", str) == "phi3"
 
 
-def _wordpiece(v: _Vocabulary) -> Spec:
+def _wordpiece(vocabulary: _Vocabulary) -> Spec:
     # The file marks the start of a word, where the original marks a continuation.
-    for index, (token, kind) in enumerate(zip(v.tokens, v.types, strict=True)):
+    tokens = vocabulary.tokens
+    for index, (token, token_type) in enumerate(zip(tokens, vocabulary.types, strict=True)):
         if token.startswith(SPACE) and len(token) > 1:
-            v.tokens[index] = token[1:]
-        elif kind == TokenType.NORMAL and not (token.startswith("[") and token.endswith("]")):
-            v.tokens[index] = "##" + token
-    ordinary = (t for t, kind in zip(v.tokens, v.types, strict=True) if kind == TokenType.NORMAL)
-    cased = sum(token.isascii() and token.istitle() and token.isalpha() for token in ordinary) > 20
+            tokens[index] = token[1:]
+        elif token_type == TokenType.NORMAL and not _is_bracketed(token):
+            tokens[index] = "##" + token
     return {
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,
             "handle_chinese_chars": True,
-            "lowercase": v.get("normalizer.lowercase", bool, not cased),
-            "strip_accents": v.get("normalizer.strip_accents", bool),
+            "lowercase": vocabulary.get("normalizer.lowercase", bool, not _is_cased(vocabulary)),
+            "strip_accents": vocabulary.get("normalizer.strip_accents", bool),
         },
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "model": {
             "type": "WordPiece",
-            "vocab": v.ids(),
-            "unk_token": v.tokens[v.unknown(100)],
+            "vocab": vocabulary.ids(),
+            "unk_token": tokens[vocabulary.unknown_id(default=100)],
             "continuing_subword_prefix": "##",
             "max_input_chars_per_word": 100,
         },
     }
 
 
-def _bpe(v: _Vocabulary) -> Spec:
-    name = split_name(v.file)
+def _is_bracketed(token: str) -> bool:
+    return token.startswith("[") and token.endswith("]")
+
+
+def _is_cased(vocabulary: _Vocabulary) -> bool:
+    """Old files do not say, so the capitalised words are counted."""
+    capitalised = 0
+    for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=True):
+        if (
+            token_type == TokenType.NORMAL
+            and token.istitle()
+            and token.isascii()
+            and token.isalpha()
+        ):
+            capitalised += 1
+    return capitalised > 20
+
+
+def _bpe(vocabulary: _Vocabulary) -> Spec:
+    name = split_name(vocabulary.file)
     if name not in SPLITS:
         problem = f"has the unknown pre-tokenizer {name}" if name else "names no pre-tokenizer"
         raise RequestError(f"The model's vocabulary {problem}; {WAYS_ROUND}.")
-    split: Split = SPLITS[name]
-    steps: list[Spec] = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in split.patterns
-    ]
+    split = SPLITS[name]
+
+    normalizer = None
+    if split.nfc:
+        normalizer = {"type": "NFC"}
+    elif not split.byte_level:
+        normalizer = REPLACE_SPACES
+
+    steps = [split_step({"Regex": pattern}, "Isolated") for pattern in split.patterns]
     if split.byte_level:
-        steps.append(
-            {
-                "type": "ByteLevel",
-                "add_prefix_space": False,
-                "trim_offsets": False,
-                "use_regex": False,
-            }
-        )
-    # The left half of a merge can itself be a space.
-    merges = [
-        (merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in v.strings("merges")
-    ]
+        steps.append(_TO_BYTES)
+
+    merges = []
+    for merge in vocabulary.strings("merges"):
+        space = merge.index(" ", 1)  # the left half can itself be a space
+        merges.append((merge[:space], merge[space + 1 :]))
     return {
-        "normalizer": {"type": "NFC"} if split.nfc else None if split.byte_level else _RAW_SPACES,
+        "normalizer": normalizer,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {
             "type": "BPE",
-            "vocab": v.ids(),
+            "vocab": vocabulary.ids(),
             "merges": merges,
             "ignore_merges": split.whole_words,
             "byte_fallback": not split.byte_level,
@@ -187,64 +224,78 @@ def _bpe(v: _Vocabulary) -> Spec:
     }
 
 
-def _sentencepiece(v: _Vocabulary) -> Spec:
-    """SentencePiece joins the pair that makes the best-scoring token: BPE, ranked by score."""
-    ids = {
-        t: i for t, i in v.ids().items() if v.types[i] in (TokenType.NORMAL, TokenType.USER_DEFINED)
-    }
-    scored = len({v.scores[i] for i in ids.values()}) > 1
-    ranked = sorted(
-        (
-            (-v.scores[i], -cut, cut - len(token)) if scored else (i, cut, 0),
-            token[:cut],
-            token[cut:],
-        )
-        for token, i in ids.items()
-        for cut in range(1, min(len(token), 256))
-        if token[:cut] in ids and token[cut:] in ids
-    )
-    prefix = (
-        [{"type": "Prepend", "prepend": SPACE}] if v.get("add_space_prefix", bool, True) else []
-    )
+def _sentencepiece(vocabulary: _Vocabulary) -> Spec:
+    normalizers: list[Spec] = []
+    if vocabulary.get("add_space_prefix", bool, True):
+        normalizers.append({"type": "Prepend", "prepend": SPACE})
+    normalizers.append(REPLACE_SPACES)
     return {
-        "normalizer": {"type": "Sequence", "normalizers": [*prefix, _RAW_SPACES]},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": {
             "type": "BPE",
-            "vocab": v.ids(),
-            "merges": [merge[1:] for merge in ranked],
-            "unk_token": v.tokens[v.unknown(0)],
+            "vocab": vocabulary.ids(),
+            "merges": _merges_by_score(vocabulary),
+            "unk_token": vocabulary.tokens[vocabulary.unknown_id(default=0)],
             "fuse_unk": True,
             "byte_fallback": True,
         },
     }
 
 
-def _unigram(v: _Vocabulary) -> Spec:
-    normalizers: list[Spec] = [{"type": "NFC"}] if v.get("normalizer.nfc", bool) else []
-    if (charsmap := v.get("precompiled_charsmap", np.ndarray)) is not None:
+def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the pair that makes the best-scoring token: BPE, ranked by score."""
+    scores = vocabulary.scores
+    ids = {}
+    for token, index in vocabulary.ids().items():
+        if vocabulary.types[index] in (TokenType.NORMAL, TokenType.USER_DEFINED):
+            ids[token] = index
+    has_scores = len({scores[index] for index in ids.values()}) > 1
+
+    ranked = []
+    for token, index in ids.items():
+        for cut in range(1, min(len(token), 256)):
+            left = token[:cut]
+            if left not in ids:
+                continue
+            right = token[cut:]
+            if right not in ids:
+                continue
+            if has_scores:  # among equals, the longer halves come first
+                ranked.append(((-scores[index], -len(left), -len(right)), left, right))
+            else:  # the ids are in the order of the merges
+                ranked.append(((index, len(left), 0), left, right))
+    return [(left, right) for _, left, right in sorted(ranked)]
+
+
+def _unigram(vocabulary: _Vocabulary) -> Spec:
+    normalizers: list[Spec] = []
+    if vocabulary.get("normalizer.nfc", bool):
+        normalizers.append({"type": "NFC"})
+    charsmap = vocabulary.get("precompiled_charsmap", np.ndarray)
+    if charsmap is not None:
         encoded = base64.b64encode(charsmap.tobytes()).decode()
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": encoded})
-    collapse = v.get("remove_extra_whitespaces", bool, False)
-    prefix = collapse or v.get("add_space_prefix", bool, False)
-    steps: list[Spec] = [{"type": "WhitespaceSplit"}] if collapse else []
-    steps.append(
-        {
-            "type": "Metaspace",
-            "replacement": SPACE,
-            "prepend_scheme": "always" if prefix else "never",
-        }
-    )
+
+    steps: list[Spec] = []
+    collapses_spaces = vocabulary.get("remove_extra_whitespaces", bool, False)
+    if collapses_spaces:
+        steps.append({"type": "WhitespaceSplit"})
+    adds_prefix = collapses_spaces or vocabulary.get("add_space_prefix", bool, False)
+    scheme = "always" if adds_prefix else "never"
+    steps.append({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme})
+
     # Fillers such as [PAD250001] are not text.
-    for index, kind in enumerate(v.types):
-        if kind == TokenType.UNUSED and v.tokens[index].startswith("[PAD"):
-            v.types[index], v.scores[index] = TokenType.CONTROL, 0.0
+    for index, token_type in enumerate(vocabulary.types):
+        if token_type == TokenType.UNUSED and vocabulary.tokens[index].startswith("[PAD"):
+            vocabulary.types[index] = TokenType.CONTROL
+            vocabulary.scores[index] = 0.0
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {
             "type": "Unigram",
-            "unk_id": v.unknown(2),
-            "vocab": list(zip(v.tokens, v.scores, strict=True)),
+            "unk_id": vocabulary.unknown_id(default=2),
+            "vocab": list(zip(vocabulary.tokens, vocabulary.scores, strict=True)),
         },
     }
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenmill.core.models.conversion.base import Conversion
 from tokenmill.core.text import splits
 from tokenmill.core.text.japanese import DICTIONARIES
-from tokenmill.core.text.vocabulary import SPACE, Spec, steps_of
+from tokenmill.core.text.vocabulary import REPLACE_SPACES, SPACE, Spec, split_step, steps_of
 
 Options = dict[str, Any]
 
@@ -98,7 +98,7 @@ def _japanese(saved: Spec, options: Options) -> Spec:
     if by_characters:
         steps.append({"type": "Replace", "pattern": {"Regex": r"\s"}, "content": ""})
         steps.append({"type": "NFKC"})
-        parts["pre_tokenizer"] = _split({"Regex": "."}, "Isolated")
+        parts["pre_tokenizer"] = split_step({"Regex": "."}, "Isolated")
     return parts | {"normalizer": _sequence("normalizers", *steps)}
 
 
@@ -110,10 +110,6 @@ def _mecab(arguments: Options, lowercase: bool, by_characters: bool) -> Spec:
         "normalizer": {"type": "NFKC"} if arguments.get("normalize_text", True) else None,
         "mecab": {"dictionary": dictionary, "lowercase": lowercase, "by_characters": by_characters},
     }
-
-
-def _split(pattern: Spec, behavior: str) -> Spec:
-    return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
 
 
 def _bpe(saved: Spec, **settings: Any) -> Spec:
@@ -149,7 +145,7 @@ def _gpt_neox(saved: Spec, options: Options) -> Spec:
 
 
 def _qwen2(saved: Spec, options: Options) -> Spec:
-    words = _split({"Regex": splits.QWEN2}, "Isolated")
+    words = split_step({"Regex": splits.QWEN2}, "Isolated")
     return {
         "normalizer": {"type": "NFC"},
         "pre_tokenizer": _sequence("pretokenizers", words, _byte_level(options, use_regex=False)),
@@ -186,8 +182,8 @@ def _code_llama(saved: Spec, options: Options) -> Spec:
 def _gemma(saved: Spec, options: Options) -> Spec:
     unknown = token_text(options["unk_token"])
     return {
-        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
-        "pre_tokenizer": _split({"String": " "}, "MergedWithPrevious"),
+        "normalizer": REPLACE_SPACES,
+        "pre_tokenizer": split_step({"String": " "}, "MergedWithPrevious"),
         "model": _bpe(saved, fuse_unk=True, byte_fallback=True, unk_token=unknown),
     }
 
