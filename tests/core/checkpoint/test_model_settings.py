@@ -15,6 +15,7 @@ from support import FIXTURES, INPUTS, TINY, cli, expected
 import tokenmill
 from tokenmill import RequestError
 from tokenmill.core.checkpoint.convert import (
+    added_tokens,
     chat_templates,
     config,
     contents,
@@ -106,7 +107,8 @@ def quoted_in(*modules):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_setting_of_an_architecture_is_accounted_for(model_type):
-    conversion, listed = MODEL_TYPES[model_type], LISTED["architectures"][model_type]
+    conversion = MODEL_TYPES[model_type]
+    listed = LISTED["architectures"][model_type]
     ours = conversion.defaults | conversion.fixed
     known = {*config.COMMON, *config.COMMON_FIXED, *ours, *conversion.aliases}
     acted_on = {
@@ -128,7 +130,7 @@ def test_every_option_of_a_tokenizer_class_is_accounted_for(name):
 
 
 def test_every_option_of_all_tokenizers_is_accounted_for():
-    known = quoted_in(tokenizer, tokenizer_classes, chat_templates, contents, llama)
+    known = quoted_in(tokenizer, added_tokens, tokenizer_classes, chat_templates, contents, llama)
     assert set(LISTED["every_tokenizer"]) - known - IDLE_IN_TOKENIZER == set()
 
 

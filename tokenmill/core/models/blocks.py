@@ -35,10 +35,19 @@ def head_size(w: Weights) -> int:
     return size
 
 
-def rope(w: Weights, base: float, *, local: bool = False, adjacent: bool = False) -> Rope:
+def rope(
+    w: Weights,
+    base: float,
+    *,
+    local: bool = False,
+    adjacent: bool = False,
+    yarn_truncate: bool = True,
+) -> Rope:
     """The model's RoPE. `local` is the unscaled one of its sliding-window layers."""
     base = w.setting("rope.freq_base_swa" if local else "rope.freq_base", float, base)
-    return Rope(w, head_size(w), base, scaled=not local, adjacent=adjacent)
+    return Rope(
+        w, head_size(w), base, scaled=not local, adjacent=adjacent, yarn_truncate=yarn_truncate
+    )
 
 
 def windows(w: Weights, period: int | None = None, global_at: int = -1) -> list[int | None]:
@@ -64,8 +73,8 @@ def relative_bias(w: Weights, name: str) -> np.ndarray:
     offsets = np.arange(-_BIAS_REACH, _BIAS_REACH + 1)  # query - key
     distances = np.abs(offsets)
     near = per_side // 2  # each smaller distance has a bucket of its own
-    log_share = np.log(np.maximum(distances, 1) / near) / math.log(_BIAS_REACH / near)
-    far_buckets = near + (log_share * (per_side - near) + 1e-6).astype(int)
+    log_fraction = np.log(np.maximum(distances, 1) / near) / math.log(_BIAS_REACH / near)
+    far_buckets = near + (log_fraction * (per_side - near) + 1e-6).astype(int)
     buckets = np.where(distances < near, distances, np.minimum(far_buckets, per_side - 1))
     buckets[offsets < 0] += per_side
     return np.asarray(table[buckets].T)

@@ -24,7 +24,8 @@ from tokenmill.core.models.weights import Weights
 
 class GptOss(Llama):
     def build(self, w: Weights) -> None:
-        rope = blocks.rope(w, base=150_000)
+        # The original does not round YaRN's range, and older files do not say so.
+        rope = blocks.rope(w, base=150_000, yarn_truncate=False)
         self.layers = []
         for index, window in enumerate(blocks.windows(w, period=2)):
             name = f"blk.{index}"

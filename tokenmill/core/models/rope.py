@@ -12,7 +12,10 @@ from tokenmill.errors import RequestError
 
 
 class Rope:
-    def __init__(self, w: Weights, head: int, base: float, scaled: bool, adjacent: bool) -> None:
+    def __init__(
+        self, w: Weights, head: int, base: float, scaled: bool, adjacent: bool, yarn_truncate: bool
+    ) -> None:
+        self._yarn_truncate = yarn_truncate  # where the file does not say
         rotated = w.count("rope.dimension_count", head, limit=head)
         if rotated % 2 or base <= 1:
             raise RequestError("The model's RoPE settings are impossible; convert it again.")
@@ -57,8 +60,7 @@ class Rope:
 
         low = pair_that_turns(beta_fast)
         high = pair_that_turns(beta_slow)
-        # Older gpt-oss files lack the key, and the original does not round.
-        if w.setting("rope.scaling.yarn_truncate", bool, w.architecture != "gpt-oss"):
+        if w.setting("rope.scaling.yarn_truncate", bool, self._yarn_truncate):
             low = math.floor(low)
             high = math.ceil(high)
         low = max(low, 0)

@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import implementations
 
+from tokenmill.core.checkpoint.convert.added_tokens import add_tokens, listed_tokens, tokens_by_role
 from tokenmill.core.checkpoint.convert.own_code import refuse_unknown_code
 from tokenmill.core.checkpoint.convert.tokenizer_classes import (
     AS_SAVED,
@@ -25,7 +26,6 @@ from tokenmill.errors import RequestError
 
 # Options of every class that are implemented only when they are off.
 FIXED_OFF = ("split_special_tokens", "fast_tokenizer_files", "init_inputs")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass
@@ -40,7 +40,7 @@ class FolderTokenizer:
 
     def named_tokens(self) -> dict[str, str]:
         """As transformers' special_tokens_map."""
-        return {name: token_text(token) for name, token in _named_tokens(self.options).items()}
+        return {name: token_text(token) for name, token in tokens_by_role(self.options).items()}
 
 
 def read_saved(folder: Path, options: Options) -> Any:
@@ -126,63 +126,13 @@ def _apply_class(found: FolderTokenizer, name: str, folder: Path) -> None:
         if "mecab" in spec:
             found.additions["mecab"] = spec.pop("mecab")
         found.pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    _add_tokens(found.pipeline, options, _listed_tokens(folder, options, saved))
+    add_tokens(found.pipeline, options, listed_tokens(folder, options, saved))
     if known and known.edges:
         found.pipeline.post_processor = _post_processor(found, known.edges)
     if "model_input_names" in options:
         found.token_type_ids = "token_type_ids" in options["model_input_names"]
     else:
         found.token_type_ids = bool(known and known.token_type_ids)
-
-
-def _named_tokens(options: Options) -> Options:
-    named = {}
-    for name, token in options.items():
-        if name.endswith("_token") and isinstance(token, str | dict) and token:
-            named[name] = token
-    extra = options.get("extra_special_tokens")
-    if isinstance(extra, dict):
-        named |= extra
-    return named
-
-
-def _special_tokens(options: Options) -> list[Any]:
-    extra = options.get("extra_special_tokens")
-    if not extra or isinstance(extra, dict):
-        extra = options.get("additional_special_tokens") or []
-    return [*_named_tokens(options).values(), *extra]
-
-
-def _listed_tokens(folder: Path, options: Options, saved: Spec) -> list[Spec]:
-    """The added tokens that have an id, in the order of their ids."""
-    if "added_tokens_decoder" in options:
-        by_id = {int(index): token for index, token in options["added_tokens_decoder"].items()}
-    else:
-        special = {token_text(token) for token in _special_tokens(options)}
-        by_id = {
-            index: {"content": text, "special": text in special}
-            for text, index in read_json(folder / "added_tokens.json", {}).items()
-        }
-        by_id |= {token["id"]: token for token in saved["added_tokens"]}
-    return [by_id[index] for index in sorted(by_id)]
-
-
-def _add_tokens(pipeline: Any, options: Options, listed: list[Spec]) -> None:
-    named = set(map(token_text, _named_tokens(options).values()))
-    tokens = {token["content"]: token for token in listed}
-    present = {token.content for token in pipeline.get_added_tokens_decoder().values()}
-    for token in _special_tokens(options):
-        text = token_text(token)
-        flags = token if isinstance(token, dict) else {}
-        if text not in tokens and text not in present:
-            tokens[text] = flags | {"special": True}
-    added = []
-    for text, token in tokens.items():
-        flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-        if text in named:
-            flags["special"] = True
-        added.append(tokenizers.AddedToken(text, **flags))
-    pipeline.add_tokens(added)
 
 
 def _post_processor(found: FolderTokenizer, edges: Edges) -> Any:
