@@ -23,30 +23,33 @@ class RankSettings(Settings):
         return Sizing(self.max_tokens, long_tokens=NO_LIMIT)
 
     def fingerprint(self) -> dict[str, Any]:
-        """Without the answers, which follow from the model and the style."""
+        """A template is stored with its instruction in it. The style and the answers follow."""
+        template = self.template
+        prompt = self.prompt
+        parts = qwen3_reranker.split_at_instruction(template or "")
+        if parts and prompt is not None:
+            opening, _, closing = parts
+            template = opening + prompt + closing
+            prompt = None
         return {
             "pooling": self.pooling,
             "max_tokens": self.max_tokens,
-            "prompt": self.prompt,
-            "rerank_template": self.template,
-            "rerank_style": self.style,
+            "prompt": prompt,
+            "rerank_template": template,
         }
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """The style is always stored, since its absence marks a fingerprint of format 1."""
         return {"prompt": None, "rerank_template": None}
 
     @classmethod
     def restored_options(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         options = dict(stored)
-        if "rerank_style" in stored:
-            return options
-        # Format 1 has the prompt and the style only in its template.
         parts = qwen3_reranker.split_at_instruction(stored["rerank_template"] or "")
         if parts:
-            opening, instruction, _ = parts
+            opening, instruction, closing = parts
             options["prompt"] = instruction
-            if qwen3_reranker.TEMPLATE.startswith(opening):
+            usual = qwen3_reranker.TEMPLATE
+            if usual.startswith(opening) and usual.endswith(closing):
                 options["rerank_style"] = qwen3_reranker.STYLE
         return options
