@@ -116,8 +116,8 @@ class Model:
         else:
             job = job.with_chosen_arithmetic([self._file], options, threads)
         task = job.make_task([self._file], threads)
-        # Tasks with the same formats and threads use one back end.
-        key = (replace(task.arithmetic[0], accuracy=None), threads)
+        # Tasks with the same formats, device and threads use one back end.
+        key = (replace(task.arithmetic[0], accuracy=None), job.device, threads)
         if key not in self._backends:
             self._backends[key] = task.backend
         task.backend = self._backends[key]

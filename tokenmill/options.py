@@ -18,6 +18,7 @@ from tokenmill.errors import RequestError
 _TABLES = ("csv", "tsv")
 TEXT_FORMATS = ("text", "jsonl", "json", *_TABLES)
 FORMATS = ("parquet", "arrow", *TEXT_FORMATS)
+DEFAULT_DEVICE = "cpu"
 
 # The groups of `--help`, in order.
 COMMON = "Common options"
@@ -245,7 +246,7 @@ class Options(_OfSomeTasks):
     )
 
     device: str | None = option(
-        ("cpu", "cuda"), "Only cpu is implemented.", group=RUNNING, loaded=True
+        str, "Where the model runs. Default: cpu.", group=RUNNING, loaded=True
     )
     workers: int | None = option(
         int, "Ray workers; 0 runs in this process. Default: by job size.", group=RUNNING, least=0

@@ -12,7 +12,7 @@ from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
 from tokenmill.io.source.corpus import Sizing
 from tokenmill.io.source.reading import Reading
 from tokenmill.job.fingerprint import tokenizer_identity, without_defaults
-from tokenmill.options import Options
+from tokenmill.options import DEFAULT_DEVICE, Options
 from tokenmill.tasks.base import Task
 from tokenmill.tasks.registry import declaration_of
 from tokenmill.tasks.resolve import gives_ids
@@ -45,6 +45,7 @@ class Job:
     text: TextSettings
     settings: Settings
     reading: Reading
+    device: str
     products_per_token: int  # of all the models together
 
     @property
@@ -66,7 +67,9 @@ class Job:
 
     def make_task(self, models: Sequence[ModelFile], threads: int) -> Task:
         arithmetic = [model.arithmetic for model in self.models]
-        return self.task_class(self.settings, self.text, self.reading, models, arithmetic, threads)
+        return self.task_class(
+            self.settings, self.text, self.reading, models, arithmetic, self.device, threads
+        )
 
     def with_arithmetic(self, chosen: Sequence[Arithmetic]) -> "Job":
         models = []
@@ -78,9 +81,13 @@ class Job:
         self, models: Sequence[ModelFile], options: Options, threads: int
     ) -> "Job":
         precision = declaration_of(self.task).precision(options)
-        choose = self.task_class.choose_arithmetic
-        chosen = [choose(model, self.settings, precision, threads) for model in models]
-        return self.with_arithmetic(chosen)
+        # Models that are compared must all have the same formats, so none gets a choice of its own.
+        if precision in ("exact", "high") or len(models) > 1:
+            return self.with_arithmetic([Arithmetic(precision)] * len(models))
+        chosen = self.task_class.choose_arithmetic(
+            models[0], self.settings, precision, self.device, threads
+        )
+        return self.with_arithmetic([chosen])
 
     def fingerprint(self, options: Options) -> dict[str, Any]:
         """All that decides a row's result, less what is at its default. See `with_defaults`."""
@@ -88,7 +95,7 @@ class Job:
             "task": self.task,
             "model": [model.sha256 for model in self.models],
             "arithmetic_version": ARITHMETIC_VERSION,
-            "device": options.device or "cpu",
+            "device": self.device,
             "precision": declaration_of(self.task).precision(options),
             "tokenizer": tokenizer_identity(self.text),
             "add_bos": self.text.special.add_bos,
@@ -116,6 +123,7 @@ def make_job(
         text=text,
         settings=settings,
         reading=reading,
+        device=options.device or DEFAULT_DEVICE,
         products_per_token=task_class.products_per_token(models, settings),
     )
     return job, origins

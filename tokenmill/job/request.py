@@ -72,9 +72,7 @@ def make_request(
     progress: Progress,
 ) -> Request:
     declaration = declaration_of(task)
-    for name, declared in options.declared().items():
-        if declared.required and not getattr(options, name):
-            raise RequestError(f"{task} needs {flag(name)}.")
+    _check_required(task, options)
     if options.report:
         _check_report_name(Path(options.report))
     paths = as_paths(data)
@@ -104,6 +102,12 @@ def make_request(
         name, reason = min(inputs.skipped.items())
         progress.note(f"Leaving out {len(inputs.skipped):,} file(s), such as {name} ({reason}).")
     return Request(job, origins, models, files, options, inputs.skipped)
+
+
+def _check_required(task: str, options: Options) -> None:
+    for name, declared in options.declared().items():
+        if declared.required and getattr(options, name) in (None, ""):
+            raise RequestError(f"{task} needs {flag(name)}.")
 
 
 def _check_report_name(path: Path) -> None:

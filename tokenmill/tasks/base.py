@@ -57,18 +57,20 @@ class Task(ABC):
         reading: Reading,
         models: Sequence[ModelFile],
         arithmetic: Sequence[Arithmetic],
+        device: str,
         threads: int,
     ) -> None:
         self.settings = settings
         self.reading = reading
         self.models = models
         self.arithmetic = arithmetic
+        self.device = device
         self.threads = threads
         self.tokenizer = Tokenizer(models[0], text)
 
     @cached_property
     def backend(self) -> Backend:
-        return open_backend("cpu", self.models, self.arithmetic, self.threads)
+        return open_backend(self.device, self.models, self.arithmetic, self.threads)
 
     # Settling a job. `options` is of the class that the task declares.
 
@@ -99,9 +101,9 @@ class Task(ABC):
 
     @classmethod
     def choose_arithmetic(
-        cls, model: ModelFile, settings: Any, precision: str, threads: int
+        cls, model: ModelFile, settings: Any, precision: str, device: str, threads: int
     ) -> Arithmetic:
-        """A task that can check its results on built-in texts may choose cheaper formats."""
+        """For `fast` or `auto`. A task that can check its results may choose cheaper formats."""
         return Arithmetic(precision)
 
     # Computing rows.
@@ -164,11 +166,11 @@ class Task(ABC):
         for name, kind in self.fields().items():
             if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
                 exact.append(name)
-        if not a["_error"].is_null().equals(b["_error"].is_null()):
+        good = a["_error"].is_null()
+        if not good.equals(b["_error"].is_null()):
             return False
         if not all(a[name].equals(b[name]) for name in exact):
             return False
-        good = a["_error"].is_null()
         return self.values_agree(a.filter(good), b.filter(good), allowed_error(precision))
 
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tokenizers
 
+from tokenmill.core.backends import BACKENDS
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.special import Special, special_from_gguf, special_from_pipeline
 from tokenmill.core.text.tokenizer import TextSettings
@@ -35,8 +36,10 @@ def gives_ids(options: Options) -> bool:
 
 
 def refuse_missing_device(device: str | None) -> None:
-    if device == "cuda":
-        raise RequestError("This version has no GPU back end; leave out --device cuda.")
+    if device is not None and device not in BACKENDS:
+        raise RequestError(
+            f"This version has no back end for --device {device}; use {' or '.join(BACKENDS)}."
+        )
 
 
 def stored_pooling(model: ModelFile) -> str | None:

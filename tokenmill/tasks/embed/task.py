@@ -53,15 +53,13 @@ class EmbedTask(Task):
 
     @classmethod
     def choose_arithmetic(
-        cls, model: ModelFile, settings: EmbedSettings, precision: str, threads: int
+        cls, model: ModelFile, settings: EmbedSettings, precision: str, device: str, threads: int
     ) -> Arithmetic:
-        if precision in ("exact", "high") or cls.based_on:  # compared models must all have the same
-            return Arithmetic(precision)
         from tokenmill.core.precision.checks import Vectors
         from tokenmill.core.precision.ladder import choose_arithmetic
 
         vectors = Vectors(settings.pooling, settings.dimensions, settings.max_tokens)
-        return choose_arithmetic(model, precision, vectors, "cpu", threads)
+        return choose_arithmetic(model, precision, vectors, device, threads)
 
     @property
     def slice_tokens(self) -> int:

@@ -87,13 +87,11 @@ class PerplexityTask(Task):
 
     @classmethod
     def choose_arithmetic(
-        cls, model: ModelFile, settings: ScoreSettings, precision: str, threads: int
+        cls, model: ModelFile, settings: ScoreSettings, precision: str, device: str, threads: int
     ) -> Arithmetic:
-        if precision in ("exact", "high") or cls.based_on:  # compared models must all have the same
-            return Arithmetic(precision)
         from tokenmill.core.precision.ladder import choose_arithmetic
 
-        return choose_arithmetic(model, precision, None, "cpu", threads)
+        return choose_arithmetic(model, precision, None, device, threads)
 
     @property
     def slice_tokens(self) -> int:
