@@ -1,5 +1,6 @@
 """Batch embedding, perplexity and reranking with GGUF models."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import api
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = ["JobError", "Model", "RequestError", "Summary", "TokenmillError", "__version__", "load"]
 __all__ += list(TASKS)
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:

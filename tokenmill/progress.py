@@ -4,6 +4,8 @@ import sys
 import time
 from typing import Any
 
+from rich import filesize
+
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -20,8 +22,6 @@ def duration(seconds: float) -> str:
 
 
 def file_size(count: float) -> str:
-    from rich import filesize
-
     return filesize.decimal(round(count))
 
 
@@ -34,11 +34,14 @@ class Progress:
         self.stage = printable(stage)
         self.total = total
         self.unit = unit
-        self.done = self._done_before = done
-        self._tokens, self._started = 0, time.monotonic()
+        self.done = done
+        self._done_before = done
+        self._tokens = 0
+        self._started = time.monotonic()
 
     def advance(self, count: int, tokens: int = 0) -> None:
-        self.done, self._tokens = self.done + count, self._tokens + tokens
+        self.done += count
+        self._tokens += tokens
 
     def note(self, text: str) -> None:
         pass
@@ -49,10 +52,14 @@ class Progress:
     def _figures(self) -> str:
         if not self.total:
             return ""
-        seconds, new = max(time.monotonic() - self._started, 1e-3), self.done - self._done_before
+        seconds = max(time.monotonic() - self._started, 1e-3)
+        newly_done = self.done - self._done_before
         parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
-        parts += [f"{self._tokens / seconds:,.0f} tokens/s"] if self._tokens else []
-        parts += [f"{duration(max(0, self.total - self.done) * seconds / new)} left"] if new else []
+        if self._tokens:
+            parts.append(f"{self._tokens / seconds:,.0f} tokens/s")
+        if newly_done:
+            seconds_left = max(0, self.total - self.done) * seconds / newly_done
+            parts.append(f"{duration(seconds_left)} left")
         return ", ".join(parts)
 
 
@@ -74,14 +81,14 @@ class _Bar(Progress):
     def __init__(self) -> None:
         from rich import console, progress
 
-        text = [
-            progress.TextColumn(f"{{task.{field}}}", markup=False)
-            for field in ("description", "fields[figures]")
-        ]
         self._bar = progress.Progress(
-            text[0], progress.BarColumn(24), text[1],
-            console=console.Console(stderr=True), transient=True, refresh_per_second=4,
-        )  # fmt: skip
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(24),
+            progress.TextColumn("{task.fields[figures]}", markup=False),
+            console=console.Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+        )
         self._task: Any = None
 
     def begin(

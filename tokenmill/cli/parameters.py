@@ -20,7 +20,7 @@ class GroupedCommand(click.Command):
         entries: dict[str, list[tuple[str, str]]] = {group: [] for group in GROUPS}
         for parameter in self.get_params(ctx):
             entry = parameter.get_help_record(ctx)
-            if entry:
+            if entry and isinstance(parameter, click.Option):
                 entries[getattr(parameter, "group", COMMON)].append(entry)
         for group, own in entries.items():
             if own:

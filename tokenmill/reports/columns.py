@@ -1,26 +1,24 @@
 """Lay out rows of text in columns."""
 
-import io
 from collections.abc import Sequence
+
+from rich.cells import cell_len
 
 from tokenmill.progress import printable
 
-_NO_WRAPPING = 1 << 30
-
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The first `left` columns are aligned left, and the others right, by their width on screen."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """The first `left` columns are aligned left, and the others right, by their width on screen.
 
-    if not rows:
-        return []
-    table = Table.grid(padding=(0, 2))
-    for index in range(len(rows[0])):
-        table.add_column(justify="left" if index < left else "right", no_wrap=True)
+    rich's own Table would do the same, but importing its console slows every short command.
+    """
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))  # a Text is never read as markup
-    screen = io.StringIO()
-    Console(file=screen, width=_NO_WRAPPING, color_system=None, force_jupyter=False).print(table)
-    return [line.rstrip() for line in screen.getvalue().splitlines()]
+        cells = []
+        for column, cell in enumerate(row):
+            padding = " " * (widths[column] - cell_len(cell))
+            cells.append(cell + padding if column < left else padding + cell)
+        lines.append("  ".join(cells).rstrip())
+    return lines
