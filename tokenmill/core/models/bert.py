@@ -1,7 +1,5 @@
 """BERT (Devlin et al., 2019), and with it RoBERTa, XLM-R, CamemBERT and DistilBERT."""
 
-# ruff: noqa: RUF012
-
 import numpy as np
 
 from tokenmill.core.models import blocks

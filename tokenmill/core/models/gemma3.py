@@ -1,7 +1,5 @@
 """Gemma 3 and EmbeddingGemma: a norm on both sides of each block, five local layers in six."""
 
-# ruff: noqa: RUF012
-
 import math
 
 from tokenmill.core.models import blocks

@@ -1,7 +1,5 @@
 """GPT-2 (Radford et al., 2019)."""
 
-# ruff: noqa: RUF012
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer

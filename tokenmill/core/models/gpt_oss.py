@@ -1,7 +1,5 @@
 """gpt-oss: Llama with attention sinks, a window in alternate layers, and clamped experts."""
 
-# ruff: noqa: RUF012
-
 import re
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Llama (Touvron et al., 2023), and with it Mistral and Mixtral."""
 
-# ruff: noqa: RUF012
-
 import re
 from collections.abc import Iterator, Mapping
 

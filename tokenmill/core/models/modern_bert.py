@@ -1,7 +1,5 @@
 """ModernBERT (Warner et al., 2024): pre-norm, GeGLU, and two local layers to each global one."""
 
-# ruff: noqa: RUF012
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer

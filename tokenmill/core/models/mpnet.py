@@ -1,7 +1,5 @@
 """MPNet (Song et al., 2020): BERT with one learned bias by distance, which all layers share."""
 
-# ruff: noqa: RUF012
-
 import numpy as np
 
 from tokenmill.core.models import blocks

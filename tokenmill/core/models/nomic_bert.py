@@ -1,7 +1,5 @@
 """nomic-embed-text: BERT with RoPE, and either SwiGLU or experts in alternate layers."""
 
-# ruff: noqa: RUF012
-
 import re
 from collections.abc import Iterator, Mapping
 

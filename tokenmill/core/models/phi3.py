@@ -1,7 +1,5 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused matrices, and LongRoPE for long contexts."""
 
-# ruff: noqa: RUF012
-
 from tokenmill.core.models.conversion.base import DECODER_FIXED, Settings
 from tokenmill.core.models.conversion.config import Config, first_given, sizes
 from tokenmill.core.models.conversion.rotary import RopeConversion

@@ -1,7 +1,5 @@
 """Qwen2 and Qwen3: Llama with biases in attention, or with a norm on queries and keys."""
 
-# ruff: noqa: RUF012
-
 from tokenmill.core.models import qwen3_reranker
 from tokenmill.core.models.conversion.base import DECODER_FIXED
 from tokenmill.core.models.conversion.config import sizes

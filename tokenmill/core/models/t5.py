@@ -1,7 +1,5 @@
 """T5's encoder (Raffel et al., 2020): unscaled attention, with a learned bias by distance."""
 
-# ruff: noqa: RUF012
-
 from tokenmill.core.models import blocks
 from tokenmill.core.models.batch import Batch
 from tokenmill.core.models.blocks import Attention, FeedForward, Layer
