@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.io.output.store import parquet_writer
-from tokenmill.io.schemas import conform, unify
 from tokenmill.io.source.corpus import Slice, Source, encode_schema
 from tokenmill.io.source.readers import read_pieces
 from tokenmill.io.source.reading import UNREADABLE
+from tokenmill.io.source.schemas import conform, unify
 from tokenmill.io.source.values import estimate_tokens
 from tokenmill.job.request import Request
 from tokenmill.scheduler.resume import kept_schema

@@ -12,9 +12,9 @@ from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import parquet_writer
-from tokenmill.io.schemas import common_type, unify
 from tokenmill.io.source.corpus import Source, decode_schema
 from tokenmill.io.source.reading import match_column
+from tokenmill.io.source.schemas import common_type, unify
 from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.job import Job
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import NULL
-from tokenmill.io.schemas import conform
 from tokenmill.io.source.records import as_text
+from tokenmill.io.source.schemas import conform
 from tokenmill.tasks.base import Task
 from tokenmill.tasks.results import CHUNK_TEXT, PARENT, numbers
 from tokenmill.tasks.totals import Totals

@@ -18,7 +18,6 @@ from tokenmill.errors import JobError
 from tokenmill.io.checksum import read_checked, write_checked
 from tokenmill.io.location import Location
 from tokenmill.io.python_values import python_values
-from tokenmill.io.schemas import unify
 from tokenmill.io.source.columns import check_columns
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.readers import (
@@ -29,6 +28,7 @@ from tokenmill.io.source.readers import (
     reading_errors,
 )
 from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.schemas import unify
 from tokenmill.io.source.values import estimate_tokens
 
 _LARGEST_HASHED_IN_TRIAL = 16 << 20

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import RequestError, TokenmillError
-from tokenmill.io.schemas import marked_if_extreme
 from tokenmill.io.source.formats import columnar, delimited, json_values, plain_text
 from tokenmill.io.source.formats.decoding import ZstdError, open_text
 from tokenmill.io.source.inputs import InputFile, kind_of
 from tokenmill.io.source.reading import UNREADABLE, Reading, match_column
 from tokenmill.io.source.records import as_text
+from tokenmill.io.source.schemas import marked_if_extreme
 from tokenmill.options import TEXT_FORMATS
 
 _SMALL_FILE = 1 << 18

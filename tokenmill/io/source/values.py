@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import RowError
-from tokenmill.io.schemas import as_texts
 from tokenmill.io.source.kinds import is_list, kind_of_type, kind_of_value
 from tokenmill.io.source.reading import TOOLS, UNREADABLE, Reading, match_column
+from tokenmill.io.source.schemas import as_texts
 
 BYTES_PER_TOKEN = 4  # a guess, good enough to size shards
 
