@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support import TINY, edited, expected
+from support import INPUTS, TINY, edited, expected, vectors
 
+import tokenmill
 from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.backends import BACKENDS
 from tokenmill.core.backends.cpu.backend import CpuBackend
 from tokenmill.core.backends.reference import Opaque, ReferenceBackend, ReferenceOps
 from tokenmill.core.checkpoint.model_file import open_model
@@ -109,3 +111,16 @@ def test_a_comparison_keeps_the_first_models_result_while_the_second_runs():
     sources = [TINY / "llama", TINY / "llama.gguf"]
     found = measured(opened(ForgetfulBackend, *sources))
     assert np.isfinite(found).all()
+
+
+def test_a_registered_back_end_is_a_device(monkeypatch):
+    def counted(backend, *arguments, original=ReferenceBackend._map):
+        calls.append(backend)
+        return original(backend, *arguments)
+
+    calls = []
+    monkeypatch.setattr(ReferenceBackend, "_map", counted)
+    monkeypatch.setitem(BACKENDS, "float64", "tokenmill.core.backends.reference:ReferenceBackend")
+    summary = tokenmill.embed(INPUTS["texts"], TINY / "bert", device="float64", workers=0)
+    assert calls
+    np.testing.assert_allclose(vectors(summary.table), expected("bert")["vectors"], atol=2e-5)
