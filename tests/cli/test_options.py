@@ -14,7 +14,7 @@ import tokenmill
 from tokenmill import RequestError, TokenmillError
 from tokenmill.core.backends.cpu.backend import CpuBackend
 from tokenmill.options import flag
-from tokenmill.scheduler.executor import Crew
+from tokenmill.scheduler.executor import Executor
 from tokenmill.tasks.registry import all_options, tasks_with
 
 LONG = "the cobbler mends old shoes by the river every day " * 3
@@ -107,7 +107,7 @@ def choices(tmp_path, monkeypatch):
     """The choices that leave no trace in a result. No Ray is started or joined."""
     monkeypatch.chdir(tmp_path)
     seen = set()
-    make_engine, wants_ray = CpuBackend.__init__, Crew.wants_ray
+    make_engine, wants_ray = CpuBackend.__init__, Executor.wants_ray
 
     def record_threads(self, models, arithmetic, threads):
         seen.add(("threads", threads))
@@ -118,7 +118,7 @@ def choices(tmp_path, monkeypatch):
         return False
 
     monkeypatch.setattr(CpuBackend, "__init__", record_threads)
-    monkeypatch.setattr(Crew, "wants_ray", record_ray)
+    monkeypatch.setattr(Executor, "wants_ray", record_ray)
     return seen
 
 

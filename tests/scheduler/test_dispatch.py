@@ -11,11 +11,12 @@ import pytest
 from tokenmill import JobError
 from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.retries import BugError, run_shard
+from tokenmill.workers.calls import ComputeShard, Ping, TryRows
 from tokenmill.workers.shard import Shard
 
 
 class Rows:
-    start, stop = 0, 50
+    rows = 50
 
 
 class Pretend:
@@ -59,11 +60,9 @@ def run(cluster, count):
 
 
 def receipt(call):
-    return (
-        (call.arguments[0].index, sorted(call.arguments[0].failed_rows))
-        if call.method == "run"
-        else None
-    )
+    if isinstance(call, ComputeShard):
+        return call.shard.index, sorted(call.shard.poison_rows)
+    return None
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -78,11 +77,12 @@ def test_random_deaths_lose_and_double_nothing(seed):
     assert run(Pretend(behave), 200) == [(index, []) for index in range(200)]
 
 
-def test_deadly_rows_are_found():
+def test_poison_rows_are_found():
     def behave(worker, call):
-        shard, *rest = call.arguments or [None]
-        rows = set(range(*rest)) if call.method == "try_rows" else set(range(50))
-        if shard and shard.index == 1 and rows & ({7, 31} - shard.failed_rows.keys()):
+        if isinstance(call, Ping) or call.shard.index != 1:
+            return receipt(call)
+        rows = range(call.start, call.stop) if isinstance(call, TryRows) else range(50)
+        if set(rows) & ({7, 31} - call.shard.poison_rows.keys()):
             raise ProcessLookupError
         return receipt(call)
 
@@ -100,7 +100,7 @@ def test_workers_that_died_while_idle_do_not_convict_a_row():
 
 def test_retries_are_bounded():
     def behave(worker, call):
-        if call.method != "ping":
+        if not isinstance(call, Ping):
             raise ProcessLookupError
 
     with pytest.raises(JobError, match="keeps failing"):
@@ -122,9 +122,11 @@ def test_a_copy_that_fails_does_not_beat_its_healthy_twin(error):
     def submit(worker, call):
         if worker == 0:
             return slow
-        if call.method == "run":
+        if isinstance(call, ComputeShard):
             threading.Timer(0.02, lambda: slow.done() or slow.set_result((0, []))).start()
-        return Pretend(lambda *_: error if call.method == "run" else None).submit(worker, call)
+        return Pretend(lambda *_: error if isinstance(call, ComputeShard) else None).submit(
+            worker, call
+        )
 
     cluster = Pretend(None, size=2)
     cluster.submit = submit
@@ -135,12 +137,12 @@ def test_a_bug_on_a_worker_stops_the_job_at_once():
     calls = []
 
     def behave(worker, call):
-        calls.append(call.method)
+        calls.append(type(call))
         return BugError("trace")
 
     with pytest.raises(BugError, match="trace"):
         run(Pretend(behave), 1)
-    assert calls == ["run"]
+    assert calls == [ComputeShard]
 
 
 def test_late_workers_get_work():

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import pytest
 from support import (
     BERT,
-    FIXTURES,
     LLAMA,
     TINY,
     cli,
@@ -26,10 +25,10 @@ from support import (
 
 import tokenmill
 from tokenmill import JobError, RequestError
+from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.options import flag
-from tokenmill.scheduler.status import read_status
 from tokenmill.tasks.embed.task import EmbedTask
 
 
@@ -80,28 +79,24 @@ def test_another_job_is_refused_by_what_changed(corpus, out, change, named):
     assert (out / "notes.md").read_text() == "mine"
 
 
-def test_new_arithmetic_is_not_mixed_with_old(corpus, out, monkeypatch):
+def test_a_part_records_its_settings_and_its_arithmetic(corpus, out):
     tokenmill.embed(corpus, BERT, out)
-    recorded = json.loads(pq.read_metadata(out / "part-0000000000.parquet").metadata[b"tokenmill"])[
-        "settings"
-    ]
-    assert (len(recorded["model"][0]), recorded["pooling"]) == (64, "mean")
-    monkeypatch.setattr("tokenmill.job.job.ARITHMETIC_VERSION", recorded["arithmetic_version"] + 1)
-    with pytest.raises(RequestError, match="arithmetic"):
-        tokenmill.embed(corpus, BERT, out)
+    receipt = json.loads(pq.read_metadata(out / "part-0000000000.parquet").metadata[b"tokenmill"])
+    assert (len(receipt["settings"]["model"][0]), receipt["settings"]["pooling"]) == (64, "mean")
+    assert receipt["arithmetic_version"] == ARITHMETIC_VERSION
 
 
 def test_queries_can_be_embedded_for_an_output_of_older_arithmetic(corpus, out):
     tokenmill.embed(corpus, BERT, out, prompt="search: ")
     manifest = json.loads((out / "_manifest.json").read_text())
-    manifest["fingerprint"]["arithmetic_version"] = 1
+    manifest["arithmetic_version"] = 1
     del manifest["models"][0]["arithmetic"]["narrowed"]
     (out / "_manifest.json").write_text(json.dumps(manifest))
     table = read(out)
     found = tokenmill.load(out).embed(table["text"].to_pylist())
     assert cosines(found, vectors(table)).min() > 0.998
 
-    manifest["fingerprint"]["arithmetic_version"] = 99
+    manifest["arithmetic_version"] = 99
     (out / "_manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(RequestError, match="upgrade"):
         tokenmill.load(out)
@@ -264,50 +259,6 @@ def test_the_limit_on_errors_blames_no_null_row(shard_rows):
         tokenmill.embed(rows, BERT, long="error", max_errors=0, shard_rows=shard_rows)
 
 
-@pytest.fixture
-def old_jobs(tmp_path):
-    """What fixtures/make_format_1.py made, with the models where they now are."""
-    jobs = shutil.copytree(FIXTURES / "format-1-jobs", tmp_path / "jobs")
-    for path in jobs.glob("*/_manifest.json"):
-        path.write_text(path.read_text().replace("/fixtures", str(FIXTURES)))
-    return jobs
-
-
-def test_each_kind_of_output_of_format_1_opens(old_jobs):
-    for name in ("folder", "file.parquet", "file.npy", "joined"):
-        assert read_status(old_jobs / name)["state"] == "done"
-    stopped = read_status(old_jobs / "stopped")
-    assert (stopped["state"], stopped["rows"], stopped["rows_total"]) == ("stopped", 2, 3)
-    table = read(old_jobs / "folder")
-    for name in ("folder", "stopped", "file.parquet", "file.npy"):
-        found = tokenmill.load(old_jobs / name).embed(table["text"].to_pylist())
-        assert cosines(found, vectors(table)).min() > 0.998
-    (old_jobs / "folder/part-0000000000.parquet").unlink()
-    assert read_status(old_jobs / "folder")["state"] == "damaged"
-
-
-@pytest.mark.parametrize("name", ["folder", "stopped", "file.parquet"])
-def test_an_output_of_format_1_can_be_overwritten(old_jobs, name):
-    with pytest.raises(RequestError, match="--overwrite"):
-        tokenmill.embed(["new"], BERT, old_jobs / name)
-    tokenmill.embed(["new"], BERT, old_jobs / name, overwrite=True)
-    assert read(old_jobs / name)["text"].to_pylist() == ["new"]
-    assert read_status(old_jobs / name)["state"] == "done"
-
-
-def test_a_stored_output_of_format_1_opens(tmp_path):
-    """fixtures/format-1 embeds the rows "fig" and None with the tiny bert.gguf, at exact."""
-    stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "out")
-    status = cli_json("status", stored)
-    assert (status["state"], status["rows"], status["failed_rows"]) == ("done", 2, 1)
-    assert vectors(read(stored)[:1])[0] == pytest.approx(
-        tokenmill.load(BERT, precision="exact").embed("fig"), abs=1e-5
-    )
-    manifest = stored / "_manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    assert "upgrade" in cli("status", stored).stderr
-
-
 @pytest.mark.parametrize(
     ("step", "kept"),
     [
@@ -323,11 +274,11 @@ import glob, os, tokenmill, pyarrow.parquet as pq
 from pathlib import Path
 from tokenmill.tasks.totals import Totals
 original = {step}
-def deadly(*arguments, **options):
+def killing(*arguments, **options):
     if len(glob.glob({str(out / "part*")!r})) == {kept}:
         os._exit(9)
     return original(*arguments, **options)
-{step} = deadly
+{step} = killing
 tokenmill.embed({str(corpus)!r}, {BERT!r}, {str(out)!r}, shard_rows=5)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9

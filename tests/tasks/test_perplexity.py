@@ -176,8 +176,8 @@ def test_rows_with_nothing_to_score():
 def test_a_long_row_is_shared_out_with_the_same_bits(tmp_path, monkeypatch):
     from tokenmill.workers.worker import Worker
 
-    rows, shares, run_share = ["short", " ".join(SAMPLE), "end"], [], Worker.run_share
-    monkeypatch.setattr(Worker, "run_share", lambda *a: (shares.append(a[-1]), run_share(*a)))
+    rows, shares, run_section = ["short", " ".join(SAMPLE), "end"], [], Worker.run_section
+    monkeypatch.setattr(Worker, "run_section", lambda *a: (shares.append(a[-1]), run_section(*a)))
     whole = tokenmill.perplexity(rows, LLAMA, context=16, per_token=True)
     assert not shares
     assert (
@@ -189,10 +189,10 @@ def test_a_long_row_is_shared_out_with_the_same_bits(tmp_path, monkeypatch):
     def interrupted(*arguments):
         if arguments[-1] == 5:
             raise KeyboardInterrupt
-        run_share(*arguments)
+        run_section(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Worker, "run_share", interrupted)
+        patch.setattr(Worker, "run_section", interrupted)
         tokenmill.perplexity(
             rows, LLAMA, tmp_path / "out", context=16, per_token=True, shard_rows=8
         )

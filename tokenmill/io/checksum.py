@@ -21,6 +21,10 @@ def crc32_of(file: IO[bytes], start: int, stop: int, total: int = 0) -> int:
     return total
 
 
+def crc32_of_file(file: IO[bytes]) -> int:
+    return crc32_of(file, 0, file.seek(0, os.SEEK_END))
+
+
 def write_checked(location: Location, data: bytes) -> None:
     location.write(data + _trailer(data))
 

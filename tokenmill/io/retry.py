@@ -1,6 +1,7 @@
 """Try storage again after an error that may pass, with a pause that grows."""
 
 import errno
+import logging
 import os
 import random
 import re
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tokenmill.errors import StorageError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _LEAST_ATTEMPTS = 3
@@ -85,4 +88,7 @@ def with_retries(action: Callable[[], T], name: str) -> T:
                     f"Reading or writing {name} keeps failing ({reason_of(error)}); check the "
                     "storage and the network, then run the same command."
                 ) from None
+            # An object store's own message can repeat a signed address.
+            cause = os.strerror(error.errno) if error.errno else "the store gave an error"
+            logger.info("Retrying %s in %.1f s: %s", name, pause, cause)
         time.sleep(pause)

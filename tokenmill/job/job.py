@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
 from tokenmill.io.source.corpus import Sizing
@@ -94,7 +94,6 @@ class Job:
         settings = {
             "task": self.task,
             "model": [model.sha256 for model in self.models],
-            "arithmetic_version": ARITHMETIC_VERSION,
             "device": self.device,
             "precision": declaration_of(self.task).precision(options),
             "tokenizer": tokenizer_identity(self.text),

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
-from tokenmill.errors import RequestError
+from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.job.fingerprint import tokenizer_identity, with_defaults
 from tokenmill.options import Options
@@ -23,16 +23,21 @@ class StoredJob:
     arithmetic: Arithmetic
 
 
+def check_not_from_later_release(manifest: Manifest) -> None:
+    if manifest.arithmetic_version > ARITHMETIC_VERSION:
+        raise MismatchError(
+            "That job is from a later tokenmill; upgrade, or use its model by name and another "
+            "output."
+        )
+
+
 def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, StoredJob]:
+    check_not_from_later_release(manifest)
     stored = manifest.models[0]
     settings = with_defaults(manifest.fingerprint)
-    if settings["arithmetic_version"] > ARITHMETIC_VERSION:
-        raise RequestError(
-            "That job is from a later tokenmill; upgrade, or load its model by name instead."
-        )
-    file = open_model(stored["source"])
-    if not file.is_same_as(stored):
-        raise RequestError(f"The model {stored['label']} has changed since that job ran.")
+    file = open_model(stored.source)
+    if not file.is_same_as(stored.as_dict()):
+        raise RequestError(f"The model {stored.label} has changed since that job ran.")
     if settings["tokenizer"]:
         text = Resolver(file, Options(tokenizer=tokenizer)).text()
         if tokenizer_identity(text) != settings["tokenizer"]:
@@ -48,4 +53,4 @@ def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, Stor
     for name, declared in options_of(task).items():
         if declared.loaded and name in restored and name not in _NOT_RESTORED:
             options[name] = restored[name]
-    return file, StoredJob(task, options, Arithmetic.from_dict(stored["arithmetic"]))
+    return file, StoredJob(task, options, Arithmetic.from_dict(stored.arithmetic))

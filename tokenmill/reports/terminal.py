@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.progress import duration, file_size, printable
 from tokenmill.reports.columns import aligned
 from tokenmill.tasks.presentation import Distribution, Presentation, Table
@@ -48,12 +49,26 @@ def _overview(summary: Summary, shown: Presentation) -> Iterator[str]:
     yield f"{_precision(summary)}. {shown.beside_precision}".rstrip()
     if summary["shards_reused"]:
         yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
+    yield from _versions(summary)
     if summary["failed_rows"]:
         yield (
             f"{summary['failed_rows']:,} rows failed, of which {summary['null_rows']:,} were "
             "null; the _error column says why."
         )
     yield from map(printable, shown.notes)
+
+
+def _versions(summary: Summary) -> Iterator[str]:
+    """A summary that an earlier release stored has neither key."""
+    if summary.get("shards_outdated"):
+        yield f"{summary['shards_outdated']:,} shards of an earlier release were computed again."
+    versions = summary.get("arithmetic_versions", {})
+    if any(int(version) < ARITHMETIC_VERSION for version in versions):
+        counts = ", ".join(f"{count:,} of version {name}" for name, count in versions.items())
+        yield (
+            f"Shards by arithmetic: {counts}. The older ones were audited, and agree with today's "
+            "within the precision's error."
+        )
 
 
 def _done(summary: Summary) -> str:

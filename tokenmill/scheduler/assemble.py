@@ -17,8 +17,11 @@ def assemble(driver: Driver, schema: pa.Schema, summary: dict[str, Any]) -> None
     with store.output.committing(scratch=store.folder) as file:
         _write(driver, schema, file)
         store.check_single_file()  # hours may have passed since the job began
-        if store.kind != OVERWRITE and (aside := store.set_aside_changed_file()):
-            driver.progress.note(f"{store.output} was damaged or edited; it is kept as {aside}.")
+        is_asked_to_replace = store.kind == OVERWRITE and driver.options.overwrite
+        aside = None if is_asked_to_replace else store.set_aside_changed_file()
+        if aside:
+            state = "may have been edited" if store.kind == OVERWRITE else "was damaged or edited"
+            driver.progress.note(f"{store.output} {state}; it is kept as {aside}.")
         # Before the file appears, or a job stopped in between would take it for someone else's.
         store.write_file_record(FileRecord.of(file, driver.options.fill, summary))
 

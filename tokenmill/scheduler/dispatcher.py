@@ -1,5 +1,6 @@
 """Feed calls to remote workers, one each at a time, and replace the workers that die or hang."""
 
+import logging
 import math
 import queue
 import time
@@ -11,13 +12,18 @@ from typing import Any, Protocol, TypeVar
 
 from tokenmill.errors import JobError, TokenmillError
 from tokenmill.io.retry import patience_seconds
-from tokenmill.scheduler.retries import BugError, Call, LostCallError, Work, ends_the_job
+from tokenmill.scheduler.retries import BugError, LostCallError, Work, next_call
+from tokenmill.workers.calls import Call, Ping
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.5
-_COPY_AFTER, _KILL_AFTER = 3, 20  # times the time that a call should take
-_MOST_COPIES, _FAILED_STARTS = 3, 8
-_PING = Call("ping", (), 0)
+# These two are multiples of the time that a call should take.
+_COPY_AFTER = 3
+_KILL_AFTER = 20
+_MOST_COPIES = 3
+_MOST_FAILED_STARTS = 8
 
 
 class Cluster(Protocol):
@@ -31,184 +37,243 @@ class Cluster(Protocol):
     def continue_start(self, worker: Any, reply: Any) -> Future[Any] | None:
         """The next step of a start that gave this reply, or None if the worker is ready."""
 
-    def submit(self, worker: Any, call: Call) -> Future[Any]: ...
+    def submit(self, worker: Any, call: Call[Any]) -> Future[Any]: ...
 
     def kill(self, worker: Any) -> None: ...
 
 
 @dataclass(eq=False)
 class _Item:
+    """A work, with the call that it is waiting for."""
+
     work: Work[Any]
-    call: Call
+    call: Call[Any]
     timeouts: int = 0
     failed_copies: int = 0
-    suspect: bool = False  # it has been lost before, so the next loss must be surely its own
+    was_lost: bool = False  # then its worker is pinged first, so that a next loss is surely its own
     attempts: list["_Attempt"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Start:
+    worker: Any
 
 
 @dataclass(eq=False)
 class _Attempt:
     worker: Any
-    item: _Item | None  # None while the worker starts
-    pinging: bool = False
+    item: _Item
+    is_ping: bool
     began: float = field(default_factory=time.monotonic)
 
 
 class Dispatcher:
     def __init__(self, cluster: Cluster, note: Callable[[str], None]) -> None:
-        self.cluster, self.note = cluster, note
+        self.cluster = cluster
+        self.note = note
         self.patience = patience_seconds()
         self.most_workers = 0
         self.first_ready = math.inf
-        self._events: queue.SimpleQueue[tuple[_Attempt, Future[Any]]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[_Start | _Attempt, Future[Any]]] = queue.SimpleQueue()
         self._idle: deque[Any] = deque()
-        self._starting: set[_Attempt] = set()
+        self._starting: set[_Start] = set()
         self._busy: set[_Attempt] = set()
         self._waiting: deque[_Item] = deque()
-        self._slowness, self._failed_starts = 1.0, 0  # real seconds for a nominal one
-        self._last_served = time.monotonic()
+        self._slowness = 1.0  # real seconds for a nominal one
+        self._failed_starts = 0
+        self._last_had_workers = time.monotonic()
 
     def run(self, works: Iterator[Work[T]], count: int) -> Iterator[T]:
         """Yield the results of `count` works, as they finish."""
-        next_tick = self._last_served = time.monotonic()
+        self._last_had_workers = time.monotonic()
+        next_tick = time.monotonic()
         while count:
-            while self._idle and (item := self._next_item(works)):
-                self._assign(self._idle.popleft(), item, item.suspect)
-            if (now := time.monotonic()) >= next_tick:
-                self._tend(count, now)
+            self._feed_idle_workers(works)
+            now = time.monotonic()
+            if now >= next_tick:
+                self._add_workers(count, now)
+                self._check_stragglers(now)
                 next_tick = now + _TICK_SECONDS
             try:
-                attempt, future = self._events.get(timeout=_TICK_SECONDS)
-                self._hear(attempt, future)
-            except queue.Empty:
-                pass
+                self._handle_next_event()
             except StopIteration as finished:
                 count -= 1
                 yield finished.value
 
     def close(self) -> None:
-        for worker in [*self._idle, *(attempt.worker for attempt in self._busy | self._starting)]:
+        workers = list(self._idle)
+        workers += [attempt.worker for attempt in self._busy]
+        workers += [start.worker for start in self._starting]
+        for worker in workers:
             self.cluster.kill(worker)
+
+    @property
+    def _ready_workers(self) -> int:
+        return len(self._idle) + len(self._busy)
+
+    def _watch(self, subject: _Start | _Attempt, future: Future[Any]) -> None:
+        future.add_done_callback(lambda done: self._events.put((subject, done)))
+
+    def _handle_next_event(self) -> None:
+        """Raises StopIteration if it finishes a work."""
+        try:
+            subject, future = self._events.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            return
+        if isinstance(subject, _Start):
+            self._on_start_reply(subject, future.exception() or future.result())
+        elif subject not in self._busy:
+            return  # it has timed out, or a copy has won
+        elif error := future.exception():
+            self._on_loss(subject, error)
+        else:
+            self._on_outcome(subject, future.result())
+
+    # Starting workers
+
+    def _add_workers(self, unfinished: int, now: float) -> None:
+        # Twice the work that is left, so that a slow call can be copied.
+        wanted = min(self.cluster.capacity(), 2 * unfinished)
+        for _ in range(wanted - self._ready_workers - len(self._starting)):
+            worker, future = self.cluster.spawn()
+            self._await_start(_Start(worker), future)
+        longest_wait = 15 * self.patience
+        if self._ready_workers:
+            self._last_had_workers = now
+        elif now - self._last_had_workers > longest_wait:
+            raise JobError(
+                f"No worker became ready in {longest_wait:.0f} seconds; check that the "
+                "cluster has free CPUs, then run the same command."
+            )
+
+    def _await_start(self, start: _Start, future: Future[Any]) -> None:
+        self._starting.add(start)
+        self._watch(start, future)
+
+    def _on_start_reply(self, start: _Start, reply: object) -> None:
+        self._starting.remove(start)
+        if isinstance(reply, TokenmillError | BugError):
+            raise reply
+        if isinstance(reply, BaseException):
+            self._on_failed_start(start, reply)
+            return
+        next_step = self.cluster.continue_start(start.worker, reply)
+        if next_step:
+            self._await_start(start, next_step)
+            return
+        self._idle.append(start.worker)
+        self._failed_starts = 0
+        self.first_ready = min(self.first_ready, time.monotonic())
+        self.most_workers = max(self.most_workers, self._ready_workers)
+        logger.info("A worker started; %d are ready", self._ready_workers)
+
+    def _on_failed_start(self, start: _Start, error: BaseException) -> None:
+        logger.info("A worker failed to start (%s)", type(error).__name__)
+        self.cluster.kill(start.worker)
+        self._failed_starts += 1
+        too_many = self._failed_starts > _MOST_FAILED_STARTS + self.most_workers
+        if too_many and not self._ready_workers:
+            reason = str(error).strip().splitlines()[-1]
+            raise JobError(
+                f"Workers fail to start ({reason}); check that each node has this tokenmill."
+            )
+
+    # Calls
+
+    def _feed_idle_workers(self, works: Iterator[Work[Any]]) -> None:
+        while self._idle:
+            item = self._next_item(works)
+            if item is None:
+                return
+            self._assign(self._idle.popleft(), item, ping=item.was_lost)
 
     def _next_item(self, works: Iterator[Work[Any]]) -> _Item | None:
         if self._waiting:
             return self._waiting.popleft()
         work = next(works, None)
-        return None if work is None else _Item(work, next(work))
-
-    def _watch(self, attempt: _Attempt, future: Future[Any]) -> None:
-        (self._busy if attempt.item else self._starting).add(attempt)
-        future.add_done_callback(lambda done: self._events.put((attempt, done)))
+        if work is None:
+            return None
+        return _Item(work, next(work))
 
     def _assign(self, worker: Any, item: _Item, ping: bool) -> None:
-        item.attempts.append(attempt := _Attempt(worker, item, ping))
-        self._watch(attempt, self.cluster.submit(worker, _PING if ping else item.call))
-
-    def _hear(self, attempt: _Attempt, future: Future[Any]) -> None:
-        if attempt in self._starting:
-            self._started(attempt, future)
-        elif attempt in self._busy and future.exception():
-            self.note(
-                f"A worker was lost ({type(future.exception()).__name__}), and its work is retried."
-            )
-            self._abandon(
-                attempt, "it hung" if isinstance(future.exception(), TimeoutError) else "it died"
-            )
-        elif attempt in self._busy and (item := attempt.item):
-            self._release(attempt)
-            if attempt.pinging:
-                return self._assign(attempt.worker, item, ping=False)
-            self._idle.append(attempt.worker)
-            if isinstance(future.result(), Exception) and item.attempts:
-                item.failed_copies += 1  # its twin may be on a healthier node
-                return None
-            for slower in list(item.attempts):
-                self._release(slower)
-                self.cluster.kill(slower.worker)
-            if item.call.method in ("run", "run_share"):
-                ratio = (time.monotonic() - attempt.began) / max(item.call.seconds, 0.1)
-                self._slowness += (min(ratio, 4 * self._slowness) - self._slowness) / 4
-            self._resume(item, future.result())
-        return None
-
-    def _started(self, attempt: _Attempt, future: Future[Any]) -> None:
-        self._starting.remove(attempt)
-        reply = future.exception() or future.result()
-        if isinstance(reply, TokenmillError | BugError):
-            raise reply
-        if isinstance(reply, BaseException):
-            self.cluster.kill(attempt.worker)
-            self._failed_starts += 1
-            if self._failed_starts > _FAILED_STARTS + self.most_workers and not (
-                self._idle or self._busy
-            ):
-                raise JobError(
-                    f"Workers fail to start ({str(reply).strip().splitlines()[-1]}); check that "
-                    "each node has this tokenmill."
-                )
-        elif following := self.cluster.continue_start(attempt.worker, reply):
-            self._watch(attempt, following)
-        else:
-            self._idle.append(attempt.worker)
-            self.first_ready = min(self.first_ready, time.monotonic())
-            self._failed_starts, self.most_workers = (
-                0,
-                max(self.most_workers, len(self._idle) + len(self._busy)),
-            )
+        attempt = _Attempt(worker, item, ping)
+        item.attempts.append(attempt)
+        self._busy.add(attempt)
+        call = Ping() if ping else item.call
+        self._watch(attempt, self.cluster.submit(worker, call))
 
     def _release(self, attempt: _Attempt) -> None:
-        assert attempt.item
         self._busy.remove(attempt)
         attempt.item.attempts.remove(attempt)
 
-    def _abandon(self, attempt: _Attempt, reason: str) -> None:
+    def _on_outcome(self, attempt: _Attempt, outcome: object) -> None:
         item = attempt.item
-        assert item
+        self._release(attempt)
+        if attempt.is_ping:
+            self._assign(attempt.worker, item, ping=False)
+            return
+        self._idle.append(attempt.worker)
+        if isinstance(outcome, Exception) and item.attempts:
+            item.failed_copies += 1  # its twin may be on a healthier node
+            return
+        for slower in list(item.attempts):
+            self._release(slower)
+            self.cluster.kill(slower.worker)
+        if item.call.shows_speed:
+            self._update_slowness(attempt)
+        self._resume(item, outcome)
+
+    def _on_loss(self, attempt: _Attempt, error: BaseException) -> None:
+        item = attempt.item
+        cause = type(error).__name__
+        logger.info("A worker was lost (%s) while %s", cause, item.call)
+        self.note(f"A worker was lost ({cause}), and its work is retried.")
         self._release(attempt)
         self.cluster.kill(attempt.worker)
-        item.suspect = True
-        if not item.attempts and attempt.pinging:
+        item.was_lost = True
+        if item.attempts:
+            return  # a copy is still running
+        if attempt.is_ping:
             self._waiting.append(item)
-        elif not item.attempts:
-            self._resume(item, LostCallError(reason))
+            return
+        reason = "it hung" if isinstance(error, TimeoutError) else "it died"
+        self._resume(item, LostCallError(reason))
 
-    def _resume(self, item: _Item, outcome: Any) -> None:
-        """Raises StopIteration when the work is finished."""
-        if ends_the_job(outcome):
-            raise outcome
-        item.call = (
-            item.work.throw(outcome) if isinstance(outcome, Exception) else item.work.send(outcome)
-        )
+    def _resume(self, item: _Item, outcome: object) -> None:
+        item.call = next_call(item.work, outcome)
         self._waiting.append(item)
 
-    def _tend(self, unfinished: int, now: float) -> None:
-        # Twice the work that is left, so that a slow call can be copied.
-        present = len(self._idle) + len(self._busy) + len(self._starting)
-        for _ in range(min(self.cluster.capacity(), 2 * unfinished) - present):
-            worker, start = self.cluster.spawn()
-            self._watch(_Attempt(worker, None), start)
-        if self._idle or self._busy:
-            self._last_served = now
-        elif now - self._last_served > 15 * self.patience:
-            raise JobError(
-                f"No worker became ready in {15 * self.patience:.0f} seconds; check that the "
-                "cluster has free CPUs, then run the same command."
-            )
+    # Stragglers
+
+    def _update_slowness(self, attempt: _Attempt) -> None:
+        """A moving average, which one outlier cannot move far."""
+        taken = time.monotonic() - attempt.began
+        slowness = taken / max(attempt.item.call.nominal_seconds, 0.1)
+        slowness = min(slowness, 4 * self._slowness)
+        self._slowness += (slowness - self._slowness) / 4
+
+    def _check_stragglers(self, now: float) -> None:
         for attempt in list(self._busy):
             item = attempt.item
-            assert item
-            expected = item.call.seconds * max(self._slowness, 0.25)
+            expected = item.call.nominal_seconds * max(self._slowness, 0.25)
             taken = now - attempt.began - item.call.pause
-            if taken > (self.patience + _KILL_AFTER * expected) * 2 ** min(item.timeouts, 3):
-                # As an event, so that the work can finish where `run` expects it to.
-                item.timeouts, attempt.began = item.timeouts + 1, now
-                timeout: Future[Any] = Future()
-                timeout.set_exception(TimeoutError())
-                self._events.put((attempt, timeout))
-            elif (
-                self._idle
-                and attempt is item.attempts[-1]
-                and len(item.attempts) + item.failed_copies < _MOST_COPIES
-                and taken > self.patience / 24 + _COPY_AFTER * expected
-            ):
+            kill_after = (self.patience + _KILL_AFTER * expected) * 2 ** min(item.timeouts, 3)
+            copy_after = self.patience / 24 + _COPY_AFTER * expected
+            if taken > kill_after:
+                self._time_out(attempt, now)
+            elif taken > copy_after and self._can_copy(attempt):
+                logger.info("Giving a second worker the slow call of %s", item.call)
                 self._assign(self._idle.popleft(), item, ping=True)
+
+    def _can_copy(self, attempt: _Attempt) -> bool:
+        item = attempt.item
+        copies = len(item.attempts) + item.failed_copies
+        return bool(self._idle) and attempt is item.attempts[-1] and copies < _MOST_COPIES
+
+    def _time_out(self, attempt: _Attempt, now: float) -> None:
+        """As an event, so that the work can finish where `run` expects it to."""
+        attempt.item.timeouts += 1
+        attempt.began = now
+        timeout: Future[Any] = Future()
+        timeout.set_exception(TimeoutError())
+        self._events.put((attempt, timeout))

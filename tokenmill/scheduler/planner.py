@@ -1,164 +1,257 @@
 """Survey and stage a job's inputs, and freeze or extend its plan."""
 
 import copy
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import compress
-from typing import Any
+from typing import TypeVar
 
+import pyarrow as pa
+
+from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.errors import RequestError
-from tokenmill.io.output.manifest import Manifest
-from tokenmill.io.source.corpus import Source, changed_input, decode_schema, digest, encode_schema
+from tokenmill.io.output.manifest import Manifest, StoredModel
+from tokenmill.io.source.corpus import (
+    Source,
+    changed_input,
+    decode_schema,
+    digest,
+    encode_schema,
+    format_1_hash,
+)
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.options import Options
 from tokenmill.progress import Progress
-from tokenmill.scheduler import resume, retries
-from tokenmill.scheduler.executor import Crew
+from tokenmill.scheduler import resume
+from tokenmill.scheduler.executor import Executor
 from tokenmill.scheduler.plan import Layout, Plan, extend_plan
-from tokenmill.scheduler.retries import Call, retried
+from tokenmill.scheduler.retries import keyed, retried
 from tokenmill.tasks.base import SAMPLE_ROWS
+from tokenmill.workers.calls import Call, CheckStaged, HashInput, JoinCorpus, SurveyInput
+from tokenmill.workers.shard import Shard
 
-_SURVEYED_HERE_BYTES, _SURVEY_BYTES_A_SECOND = 64 << 20, 10e6
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_SURVEYED_HERE_BYTES = 64 << 20
+# Nominal speeds, in bytes a second.
+_SURVEY_SPEED = 10e6
+_JOIN_SPEED = 1e6
 
 
 class Planner:
     def __init__(
-        self, crew: Crew, files: Sequence[InputFile], options: Options, progress: Progress
+        self, executor: Executor, files: Sequence[InputFile], options: Options, progress: Progress
     ) -> None:
-        self.crew, self.options, self.progress = crew, options, progress
-        self.job = crew.local.job
+        self.executor = executor
+        self.options = options
+        self.progress = progress
+        self.job = executor.local.job
         self.files = {file.name: file for file in files}
         self._whole_stages: set[str] = set()  # written or checked in this run
 
-    def plan(
-        self, earlier: Manifest | None, fingerprint: dict[str, Any], finished_file: bool
-    ) -> Plan:
+    def new_manifest(self) -> Manifest:
+        """Of this job, with no inputs yet."""
+        models = []
+        for model in self.job.models:
+            stored = StoredModel(
+                label=model.label,
+                source=model.source,
+                paths=model.paths,
+                sha256=model.sha256,
+                size=model.size,
+                arithmetic=asdict(model.arithmetic),
+                source_sha256=model.source_sha256,
+            )
+            models.append(stored)
+        return Manifest(self.job.fingerprint(self.options), models, ARITHMETIC_VERSION)
+
+    def plan(self, earlier: Manifest | None, is_finished_file: bool) -> Plan:
         """A new plan, or the earlier one with shards for any added inputs."""
-        models = [asdict(model) for model in self.job.models]
-        manifest = copy.deepcopy(earlier) if earlier else Manifest(fingerprint, models)
+        manifest = copy.deepcopy(earlier) if earlier else self.new_manifest()
         if self.options.query_prompt is not None:
             manifest.query_prompt = self.options.query_prompt
-        self._check_unchanged(manifest.inputs)
-        known = {source.name for source in manifest.inputs}
-        added = [file for name, file in self.files.items() if name not in known]
-        rows_before = sum(source.rows for source in manifest.inputs)
-        if rows_before == self.options.limit:
-            added = []
-        if earlier and added and (self.job.joined or finished_file):
+        self.check_unchanged(manifest)
+        added = self._added_files(manifest)
+        if earlier and added and (self.job.joined or is_finished_file):
             kind = "joins its corpus" if self.job.joined else "is one finished file"
             raise resume.mismatch(f"it {kind}, so {added[0].name} cannot be added")
         if not added:
             resume.check_shard_rows(manifest, self.options.shard_rows)
-        new = self._survey(added, rows_before)
-        self._whole_stages.update(source.stage for source in new)
+
+        new = self.survey(added, rows_before=sum(source.rows for source in manifest.inputs))
         manifest.inputs += new
         if self.job.joined and not earlier:
-            new = [self._join(manifest.inputs)]
-            manifest.windows = new[0]
-        kept = resume.kept_schema(self.job, manifest.sources, self.options.keep)
+            manifest.windows = self.join(manifest.inputs)
+            new = [manifest.windows]
+        kept = self.kept_schema(manifest)
         resume.check_storable(kept)
-        if earlier and manifest.rows:
+        if manifest.rows:
             resume.check_kept(decode_schema(manifest.kept), kept)
-        else:
-            manifest.kept, manifest.shard_ends = encode_schema(kept), []
-        if new or not manifest.shard_ends:
-            first = not manifest.shard_ends
-            extend_plan(manifest, self.job, new, self.options.shard_rows)
-            if first:
-                manifest.sample_every = max(1, math.ceil(manifest.rows / SAMPLE_ROWS))
+            if new:
+                extend_plan(manifest, self.job, new, self.options.shard_rows)
+        elif new or not earlier:
+            self._cut_first_shards(manifest, new, kept)
+        logger.info(
+            "Planned %d shards for %d rows of %d inputs, of which %d are new",
+            len(manifest.shard_ends),
+            manifest.rows,
+            len(manifest.inputs),
+            len(added),
+        )
         return Plan(manifest, self.job, self.files)
 
-    def _on_files(self, method: str, files: Sequence[InputFile] | Sequence[Source]) -> list[Any]:
-        """What a worker's `method` gives for each of them, in order."""
+    def _added_files(self, manifest: Manifest) -> list[InputFile]:
+        if sum(source.rows for source in manifest.inputs) == self.options.limit:
+            return []
+        known = {source.name for source in manifest.inputs}
+        return [file for file in self.files.values() if file.name not in known]
 
-        def numbered(number: int) -> retries.Work[tuple[int, Any]]:
-            file = files[number]
-            result = yield from retried(Call(method, (file,), file.size / _SURVEY_BYTES_A_SECOND))
-            return number, result
+    def _cut_first_shards(self, manifest: Manifest, new: Sequence[Source], kept: pa.Schema) -> None:
+        """The one part of a corpus that was empty gives way to these."""
+        manifest.kept = encode_schema(kept)
+        manifest.shard_ends = []
+        manifest.older_parts = {}
+        extend_plan(manifest, self.job, new, self.options.shard_rows)
+        manifest.sample_every = max(1, math.ceil(manifest.rows / SAMPLE_ROWS))
+        manifest.set_identity()
 
-        size = sum(file.size for file in files if self.files[file.name].location)
-        on_ray = size > _SURVEYED_HERE_BYTES and self.options.workers != 0
-        self.progress.begin("Reading inputs", len(files), "files")
-        found = {}
-        for number, result in self.crew.run(map(numbered, range(len(files))), len(files), on_ray):
-            found[number] = result
-            self.progress.advance(1)
-        return [found[number] for number in range(len(files))]
+    def kept_schema(self, manifest: Manifest) -> pa.Schema:
+        """The columns that its inputs give to copy."""
+        kept = resume.kept_schema(self.job, manifest.sources, self.options.keep)
+        if manifest.keeps_partitions or self.options.keep:
+            return kept
+        left_out: set[str] = set()
+        for file in self.files.values():
+            left_out.update(name for name, _ in file.partition)
+        left_out.difference_update(decode_schema(manifest.kept).names)
+        return pa.schema([field for field in kept if field.name not in left_out])
 
-    def _check_unchanged(self, sources: Sequence[Source]) -> None:
+    # Reading inputs
+
+    def check_unchanged(self, manifest: Manifest) -> None:
         """A file with a new date may be a fresh copy of the same bytes."""
         touched = []
-        for source in sources:
-            if (file := self.files.get(source.name)) is None:
+        for source in manifest.inputs:
+            file = self.files.get(source.name)
+            if file is None:
                 raise resume.mismatch(f"its input {source.name} is missing now")
             if file.location and file.size != source.size:
                 raise resume.mismatch(f"its input {source.name} has been edited")
-            if not file.location or file.modified != source.modified:
+            if not file.location and manifest.format == 1:
+                self._check_memory_of_format_1(file, source)
+            elif not file.location or file.modified != source.modified:
                 touched.append(source)
-        for source, found in zip(
-            touched, self._on_files("hash", [self.files[s.name] for s in touched]), strict=True
-        ):
-            if found != source.sha256:
+        files = [self.files[source.name] for source in touched]
+        calls = [HashInput(file, nominal_seconds=_time_to_read(file)) for file in files]
+        hashes = self._read_inputs(files, calls)
+        for source, file, sha256 in zip(touched, files, hashes, strict=True):
+            if sha256 != source.sha256:
                 raise resume.mismatch(f"its input {source.name} has been edited")
-            source.modified = self.files[source.name].modified
+            source.modified = file.modified
 
-    def _survey(self, files: Sequence[InputFile], rows_before: int) -> list[Source]:
+    def _check_memory_of_format_1(self, file: InputFile, source: Source) -> None:
+        if format_1_hash(file, self.job.reading) != source.sha256:
+            raise resume.mismatch(
+                "its rows in memory are not these, or this release reads them as other values"
+            )
+
+    def survey(
+        self, files: Sequence[InputFile], rows_before: int = 0, stages: dict[str, str] | None = None
+    ) -> list[Source]:
+        """`stages` has the names that a plan has given to the files' staged pieces."""
+        stage_of = (stages or {}).get
         if self.options.limit is None:
-            return self._on_files("survey", files)
-        sources, left = [], self.options.limit - rows_before
-        for file in files:
-            if left > 0:
-                sources.append(self.crew.run_here(retried(Call("survey", (file, left), 0))))
-                left -= sources[-1].rows
+            calls = [
+                SurveyInput(file, None, stage_of(file.name), nominal_seconds=_time_to_read(file))
+                for file in files
+            ]
+            sources = self._read_inputs(files, calls)
+        else:
+            sources = []
+            rows_left = self.options.limit - rows_before
+            for file in files:
+                if rows_left <= 0:
+                    break
+                call = SurveyInput(file, rows_left, stage_of(file.name))
+                sources.append(self.executor.run_here(retried(call)))
+                rows_left -= sources[-1].rows
+        self._whole_stages.update(source.stage for source in sources)
         return sources
 
-    def _join(self, inputs: Sequence[Source]) -> Source:
+    def join(self, inputs: Sequence[Source], planned: Source | None = None) -> Source:
+        """Stage the windows of the joined inputs: as `planned`, if a plan has them already."""
         self.progress.begin("Tokenizing the corpus")
-        if not inputs or not (layout := Layout(inputs, self.files)).rows:
+        layout = Layout(inputs, self.files)
+        if not layout.rows:
             raise RequestError("The input has no rows to join.")
-        identity = digest(
-            [
-                self.job.fingerprint(self.options) | {"precision": None},
-                [source.sha256 for source in inputs],
-            ]
+        stage = planned.stage if planned else self._name_of_windows(inputs)
+        call = JoinCorpus(
+            Source(inputs[0].name, 0, 0, sha256=stage, storage="staged", stage=stage),
+            layout.slices(0, layout.rows),
+            nominal_seconds=sum(source.size for source in inputs) / _JOIN_SPEED,
         )
-        slices = [part for _, part, _ in layout.cover(0, layout.rows)]
-        size = sum(source.size for source in inputs)
-        call = Call(
-            "join",
-            (Source(inputs[0].name, 0, 0, identity, "staged", identity), slices),
-            10 * size / _SURVEY_BYTES_A_SECOND,
-        )
-        (windows,) = self.crew.run(iter([retried(call)]), 1, self.crew.workers > 0)
-        self._whole_stages.add(identity)
+        on_ray = self.executor.workers > 0
+        (windows,) = self.executor.run(iter([retried(call)]), 1, on_ray)
+        self._whole_stages.add(stage)
         return windows
+
+    def _name_of_windows(self, inputs: Sequence[Source]) -> str:
+        settings = self.job.fingerprint(self.options) | {"precision": None}
+        return digest([settings, ARITHMETIC_VERSION, [source.sha256 for source in inputs]])
+
+    def _read_inputs(self, files: Sequence[InputFile], calls: Sequence[Call[T]]) -> list[T]:
+        """The result of each file's call, in order."""
+        size = sum(file.size for file in files if file.location)
+        on_ray = size > _SURVEYED_HERE_BYTES and self.options.workers != 0
+        self.progress.begin("Reading inputs", len(files), "files")
+        works = (keyed(number, retried(call)) for number, call in enumerate(calls))
+        results = {}
+        for number, result in self.executor.run(works, len(calls), on_ray):
+            results[number] = result
+            self.progress.advance(1)
+        return [results[number] for number in range(len(calls))]
+
+    # Staging again
+
+    def restage_for(self, manifest: Manifest, shards: Sequence[Shard]) -> None:
+        needed: set[str] = set()
+        for shard in shards:
+            needed.update(part.file.name for part in shard.slices)
+        self.restage(manifest, needed)
 
     def restage(self, manifest: Manifest, needed: set[str]) -> None:
         """Stage again the named sources whose pieces have been cleared away or damaged."""
-        if manifest.windows:
-            if self._not_whole([manifest.windows]):
-                self._stage_again(self._not_whole(manifest.inputs), manifest)
-                self._join(manifest.inputs)
-        else:
+        if manifest.windows is None:
             sources = [source for source in manifest.inputs if source.name in needed]
             self._stage_again(self._not_whole(sources), manifest)
+        elif self._not_whole([manifest.windows]):
+            self._stage_again(self._not_whole(manifest.inputs), manifest)
+            self.join(manifest.inputs, manifest.windows)
 
     def _not_whole(self, sources: Sequence[Source]) -> list[Source]:
-        doubtful = [
-            source
-            for source in sources
-            if source.storage == "staged" and source.stage not in self._whole_stages
-        ]
-        whole = self._on_files("is_staged", doubtful)
-        self._whole_stages.update(source.stage for source in compress(doubtful, whole))
-        return [source for source in doubtful if source.stage not in self._whole_stages]
+        staged = [source for source in sources if source.storage == "staged"]
+        unchecked = [source for source in staged if source.stage not in self._whole_stages]
+        files = [self.files[source.name] for source in unchecked]
+        calls = [CheckStaged(source, nominal_seconds=_time_to_read(source)) for source in unchecked]
+        lost = []
+        for source, is_whole in zip(unchecked, self._read_inputs(files, calls), strict=True):
+            if is_whole:
+                self._whole_stages.add(source.stage)
+            else:
+                lost.append(source)
+        return lost
 
     def _stage_again(self, lost: Sequence[Source], manifest: Manifest) -> None:
         if lost and self.options.limit:  # what is left of it for a file depends on those before
             lost = manifest.inputs
-        again = self._survey([self.files[source.name] for source in lost], 0)
-        for before, now in zip(lost, again, strict=True):
+        files = [self.files[source.name] for source in lost]
+        stages = {source.name: source.stage for source in lost}
+        for before, now in zip(lost, self.survey(files, stages=stages), strict=True):
             if now.sha256 != before.sha256:
                 raise changed_input(before.name)
-            self._whole_stages.add(now.stage)
+
+
+def _time_to_read(file: InputFile | Source) -> float:
+    return file.size / _SURVEY_SPEED

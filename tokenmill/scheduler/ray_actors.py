@@ -17,9 +17,10 @@ from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.job.job import Job, ModelRef
-from tokenmill.scheduler.retries import BugError, Call, perform
+from tokenmill.scheduler.retries import BugError, perform
 from tokenmill.system import cache, machine
 from tokenmill.system.code_hash import build_name
+from tokenmill.workers.calls import Call
 from tokenmill.workers.worker import Worker
 
 _CHUNK_BYTES = 32 << 20
@@ -47,19 +48,8 @@ class Host:
         os.environ["RAYON_NUM_THREADS"] = str(setup.threads)
         os.environ["TOKENIZERS_PARALLELISM"] = str(setup.threads > 1).lower()
         pa.set_cpu_count(setup.threads)
-        node = f"The node {socket.gethostname()}"
         try:
-            if setup.version != build_name():
-                raise RequestError(
-                    f"{node} has tokenmill {build_name()}, and the driver has {setup.version}; "
-                    "install the same one on both."
-                )
-            for location in setup.visible:
-                if not location.exists():
-                    raise RequestError(
-                        f"{node} cannot see {location}; put the input and -o on shared storage."
-                    )
-            machine.check_fit(sum(model.size for model in setup.job.models), 1)
+            _check_this_node(setup)
             models = [_on_this_node(model, chunks) for model in setup.job.models]
             self.worker = Worker(setup.job, setup.store, models, setup.threads)
             self.worker.warm_up()
@@ -74,7 +64,7 @@ class Host:
             return BugError.of(error)
         return None
 
-    def call(self, call: Call) -> Any:
+    def call(self, call: Call[Any]) -> Any:
         try:
             return perform(self.worker, call)
         except (KeyboardInterrupt, SystemExit):
@@ -83,10 +73,26 @@ class Host:
             return BugError.of(error)
 
 
+def _check_this_node(setup: Setup) -> None:
+    node = f"The node {socket.gethostname()}"
+    if setup.version != build_name():
+        raise RequestError(
+            f"{node} has tokenmill {build_name()}, and the driver has {setup.version}; "
+            "install the same one on both."
+        )
+    for location in setup.visible:
+        if not location.exists():
+            raise RequestError(
+                f"{node} cannot see {location}; put the input and -o on shared storage."
+            )
+    machine.check_fit(sum(model.size for model in setup.job.models), 1)
+
+
 def _on_this_node(model: ModelRef, chunks: Chunks) -> ModelFile:
     """The driver's file if this node sees the same one, or else a copy in the node's cache."""
     try:
-        if (shared := model.open()).sha256 == model.sha256:
+        shared = model.open()
+        if shared.sha256 == model.sha256:
             return shared
     except RequestError:
         pass
@@ -100,18 +106,27 @@ def _on_this_node(model: ModelRef, chunks: Chunks) -> ModelFile:
 
         return cache.fetch("copy", (model.sha256, index), model.label, receive)
 
-    received = ModelFile(
-        [copy(index, source) for index, source in enumerate(model.paths)], model.label
-    )
+    paths = [copy(index, source) for index, source in enumerate(model.paths)]
+    received = ModelFile(paths, model.label)
     if received.sha256 != model.sha256:
         raise RequestError(f"The model {model.label} changed while the job ran.")
     return received
 
 
+def _put_in_chunks(path: str) -> list[Any]:
+    references = []
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            references.append(ray.put(chunk))
+    return references
+
+
 class RayCluster:
     def __init__(self, setup: Setup, workers: int | None) -> None:
         """Without a count of `workers`, there are as many as the cluster's nodes can hold."""
-        self._setup, self._threads, self._workers = ray.put(setup), setup.threads, workers
+        self._setup = ray.put(setup)
+        self._threads = setup.threads
+        self._workers = workers
         self._model_paths = {path for model in setup.job.models for path in model.paths}
         self._chunks: Chunks = {}
 
@@ -122,10 +137,11 @@ class RayCluster:
     def capacity(self) -> int:
         if self._workers:
             return self._workers
-        cpus = (node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        return max(
-            1, sum(int(count // self._threads) for count in cpus)
-        )  # one makes an autoscaler act
+        workers = 0
+        for node in ray.nodes():
+            if node["Alive"]:
+                workers += int(node["Resources"].get("CPU", 0) // self._threads)
+        return max(1, workers)  # asking for one makes an autoscaler act
 
     def spawn(self) -> tuple[Any, Future[Any]]:
         actor = self._actor.remote()
@@ -137,13 +153,10 @@ class RayCluster:
         if reply not in self._model_paths:
             raise RequestError(f"A worker asked for {reply}, which is not one of the job's models.")
         if reply not in self._chunks:
-            with open(reply, "rb") as file:
-                self._chunks[reply] = [
-                    ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")
-                ]
+            self._chunks[reply] = _put_in_chunks(reply)
         return worker.start.remote(self._setup, self._chunks).future()
 
-    def submit(self, worker: Any, call: Call) -> Future[Any]:
+    def submit(self, worker: Any, call: Call[Any]) -> Future[Any]:
         return worker.call.remote(call).future()
 
     def kill(self, worker: Any) -> None:

@@ -40,9 +40,9 @@ def loopback_only() -> Iterator[None]:
     """While this lasts, any Ray node that this process starts stays on loopback."""
     from unittest import mock
 
-    root = (
-        tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
-    )
+    root = tempfile.gettempdir()
+    if len(root) > _LONGEST_TEMPORARY_ROOT:
+        root = "/tmp"
     with ExitStack() as stack:
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="tm", dir=root, ignore_cleanup_errors=True)

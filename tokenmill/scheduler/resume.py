@@ -2,29 +2,31 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.output.file_record import FileRecord
-from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.manifest import FORMAT_VERSION, Manifest, StoredModel
 from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.source.corpus import Source, decode_schema
 from tokenmill.io.source.reading import match_column
 from tokenmill.io.source.schemas import common_type, unify
 from tokenmill.job.fingerprint import with_defaults
-from tokenmill.job.job import Job
+from tokenmill.job.job import Job, ModelRef
+from tokenmill.job.request import Request
+from tokenmill.job.stored import check_not_from_later_release
+from tokenmill.options import flag
 
 _NAMES = {
-    "task": "command",
     "second_column": "query or prompt column",
     "group_column": "--group-by",
     "verbatim": "--protocol",
     "pool_prompt": "pooling of the prompt",
 }
+_CHANGES_NAMED = 4
 
 
 def mismatch(what: str) -> MismatchError:
@@ -33,31 +35,58 @@ def mismatch(what: str) -> MismatchError:
     )
 
 
-def stored_arithmetic(manifest: Manifest) -> list[Arithmetic]:
-    return [Arithmetic.from_dict(model["arithmetic"]) for model in manifest.models]
+def needs_upgrade(manifest: Manifest) -> bool:
+    return manifest.format < FORMAT_VERSION or manifest.arithmetic_version < ARITHMETIC_VERSION
 
 
-def check_settings(manifest: Manifest, fingerprint: dict[str, Any], job: Job) -> None:
-    if manifest.fingerprint["arithmetic_version"] != fingerprint["arithmetic_version"]:
-        raise mismatch("it ran on a version of tokenmill with other arithmetic")
+def check_settings(earlier: Manifest, request: Request) -> None:
+    """A setting that either side leaves out counts as its default."""
+    check_not_from_later_release(earlier)
+    stored = with_defaults(earlier.fingerprint)
+    asked = with_defaults(request.job.fingerprint(request.options))
+    if stored["task"] != asked["task"]:
+        raise mismatch(f"its command was {stored['task']!r}, not {asked['task']!r}")
     changes = []
-    stored = with_defaults(manifest.fingerprint)
-    for key, now in with_defaults(fingerprint).items():
+    if not _has_same_models(earlier, request):
+        names = _model_names(earlier.models)
+        changes.append(f"its --model was {names!r}, not {_model_names(request.job.models)!r}")
+    for key, now in asked.items():
         before = stored.get(key)
-        if before == now or (
-            key == "precision" and now == stored_arithmetic(manifest)[0].precision
-        ):
+        if key == "model" or before == now:
             continue
-        if key == "model":
-            before = ", ".join(f"{m['label']} ({m['sha256'][:8]})" for m in manifest.models)
-            now = ", ".join(f"{m.label} ({m.sha256[:8]})" for m in job.models)
-        changes.append(
-            f"its {_NAMES.get(key, '--' + key.replace('_', '-'))} was {before!r}, not {now!r}"
-        )
-        if key == "task":
-            break
+        if key == "precision" and now == earlier.models[0].precision:
+            continue  # it is what `auto` chose
+        is_from_model = needs_upgrade(earlier) and getattr(request.options, key, "") is None
+        if is_from_model and before is None and key not in earlier.fingerprint:
+            continue  # that release did not follow it, and the audit tells what that changed
+        change = f"its {_NAMES.get(key) or flag(key)} was {before!r}, not {now!r}"
+        if is_from_model and key in request.origins:
+            change += f" (from {request.origins[key]})"
+        changes.append(change)
     if changes:
-        raise mismatch(", and ".join(changes[:4]))
+        raise mismatch(", and ".join(changes[:_CHANGES_NAMED]))
+
+
+def _has_same_models(earlier: Manifest, request: Request) -> bool:
+    if len(earlier.models) != len(request.models):
+        return False
+    pairs = zip(request.models, earlier.models, strict=True)
+    return all(model.is_same_as(stored.as_dict()) for model, stored in pairs)
+
+
+def _model_names(models: Sequence[StoredModel | ModelRef]) -> str:
+    return ", ".join(f"{model.label} ({model.sha256[:8]})" for model in models)
+
+
+def resumed_job(earlier: Manifest, request: Request) -> Job:
+    """With the arithmetic that the job began with."""
+    stored = [Arithmetic.from_dict(model.arithmetic) for model in earlier.models]
+    if needs_upgrade(earlier) and stored[0].uses_bytes:
+        # Today's choice also knows which rows need more bits.
+        today = request.with_chosen_arithmetic()
+        if today.models[0].arithmetic.precision == stored[0].precision:
+            return today
+    return request.job.with_arithmetic(stored)
 
 
 def check_shard_rows(manifest: Manifest, shard_rows: int | None) -> None:
@@ -109,13 +138,20 @@ def check_storable(kept: pa.Schema) -> None:
             ) from None
 
 
-def check_kept(before: pa.Schema, now: pa.Schema) -> None:
-    """All parts have one schema, so added inputs must fit the first parts'."""
+def listed(schema: pa.Schema) -> str:
+    return ",".join(schema.names) or "(none)"
+
+
+def check_kept_names(before: pa.Schema, now: pa.Schema) -> None:
     if before.names != now.names:
         raise mismatch(
-            f"it keeps the columns {','.join(before.names) or '(none)'}, not "
-            f"{','.join(now.names) or '(none)'} (--keep chooses them)"
+            f"it keeps the columns {listed(before)}, not {listed(now)} (--keep chooses them)"
         )
+
+
+def check_kept(before: pa.Schema, now: pa.Schema) -> None:
+    """All parts have one schema, so added inputs must fit the first parts'."""
+    check_kept_names(before, now)
     for old, new in zip(before, now, strict=True):
         if common_type(old.type, new.type) != old.type:
             raise mismatch(

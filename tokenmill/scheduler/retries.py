@@ -1,27 +1,32 @@
 """Units of work, as generators: they yield calls for a worker, and are told what became of each."""
 
+import logging
 import time
 import traceback
 from collections.abc import Generator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 from tokenmill.errors import JobError, StorageError, TokenmillError
-from tokenmill.io.output.store import Receipt
+from tokenmill.io.output.manifest import Verdict
+from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.retry import Backoff, may_pass, reason_of
+from tokenmill.workers.calls import AuditShard, Call, ComputeSection, ComputeShard, TryRows
 from tokenmill.workers.shard import Shard
 from tokenmill.workers.worker import Target, Worker
 
+logger = logging.getLogger(__name__)
+
+K = TypeVar("K")
 T = TypeVar("T")
-_ATTEMPTS = 5  # at one call, or at one shard between searches for a deadly row
-_DEATHS_TO_CONVICT, _MOST_DEADLY_ROWS = 3, 16
+Work = Generator[Call[Any], Any, T]
 
-
-class Call(NamedTuple):
-    method: str
-    arguments: tuple[Any, ...]
-    seconds: float  # nominal
-    pause: float = 0  # seconds that the worker waits first
+_ATTEMPTS = 5  # at one call, or at one shard between searches for a poison row
+_LOSSES_BEFORE_SEARCH = 2
+_LOSSES_TO_BLAME_A_ROW = 3
+_MOST_POISON_ROWS = 16
 
 
 class LostCallError(Exception):
@@ -37,17 +42,14 @@ class BugError(Exception):
         return BugError(f"A worker raised this:\n{trace.rstrip()}")
 
 
-Work = Generator[Call, Any, T]
-
-
-def perform(worker: Worker, call: Call) -> Any:
+def perform(worker: Worker, call: Call[T]) -> T | Exception:
     """Run a call. A foreseen failure is returned, as an exception that any process can unpickle.
 
     Any other is a bug, and is raised.
     """
     time.sleep(call.pause)
     try:
-        return getattr(worker, call.method)(*call.arguments)
+        return call.run(worker)
     except TokenmillError as error:
         return error
     except OSError as error:
@@ -57,9 +59,13 @@ def perform(worker: Worker, call: Call) -> Any:
         return LostCallError("it ran out of memory")
 
 
-def ends_the_job(outcome: Any) -> bool:
-    """Whether a call's outcome is an error that no retry can help."""
-    return isinstance(outcome, Exception) and not isinstance(outcome, LostCallError | StorageError)
+def next_call(work: Work[Any], outcome: object) -> Call[Any]:
+    """Tell a work what became of its last call. Raises StopIteration if that finishes it."""
+    if isinstance(outcome, LostCallError | StorageError):
+        return work.throw(outcome)
+    if isinstance(outcome, Exception):
+        raise outcome  # no retry can help
+    return work.send(outcome)
 
 
 def stopped_by(error: Exception) -> JobError:
@@ -69,7 +75,55 @@ def stopped_by(error: Exception) -> JobError:
     )
 
 
-def _attempt(call: Call, tries: int) -> Work[Any]:
+def keyed(key: K, work: Work[T]) -> Work[tuple[K, T]]:
+    """Works finish in any order, so a result must say whose it is."""
+    result = yield from work
+    return key, result
+
+
+def retried(call: Call[T]) -> Work[T]:
+    result = yield from _attempt(call, _ATTEMPTS)
+    if isinstance(result, LostCallError):
+        raise JobError(
+            f"The step of {call} failed {_ATTEMPTS} times ({result}); run the same "
+            "command to resume."
+        )
+    return result
+
+
+def audit_shard(call: AuditShard) -> Work[Verdict]:
+    """Results that cannot be audited are computed again, which finds any poison row."""
+    result = yield from _attempt(call, _LOSSES_BEFORE_SEARCH)
+    if isinstance(result, LostCallError):
+        return Verdict(f"its audit stopped a worker ({result})")
+    return result
+
+
+def run_section(shard: Shard, row: int, section: int) -> Work[str | None]:
+    """Why the row failed, if it did."""
+    nominal_seconds = shard.nominal_seconds / shard.split_rows[row]
+    call = ComputeSection(shard, row, section, nominal_seconds=nominal_seconds)
+    result = yield from _attempt(call, _ATTEMPTS)
+    if isinstance(result, LostCallError):
+        return _row_error(result)
+    return None
+
+
+def run_shard(shard: Shard, target: Target) -> Work[Receipt]:
+    """Commit a shard. If it keeps killing workers, find the rows that do, and mark them failed."""
+    for _ in range(_ATTEMPTS):
+        call = ComputeShard(shard, target, nominal_seconds=shard.nominal_seconds)
+        result = yield from _attempt(call, _LOSSES_BEFORE_SEARCH)
+        if not isinstance(result, LostCallError):
+            return result
+        loss = result
+        poison_rows = dict(shard.poison_rows)
+        yield from _find_poison_rows(shard, 0, shard.rows, poison_rows)
+        shard = replace(shard, poison_rows=poison_rows)
+    raise _gave_up(shard, loss)
+
+
+def _attempt(call: Call[T], tries: int) -> Work[T | LostCallError]:
     """The result, or the last LostCallError if the call is lost that many times in a row."""
     backoff = Backoff()
     while True:
@@ -79,66 +133,47 @@ def _attempt(call: Call, tries: int) -> Work[Any]:
             tries -= 1
             if not tries:
                 return error
+            logger.info("Retrying %s, since its worker was lost: %s", call, error)
         except StorageError:
             pause = backoff.after_failure()
             if pause is None:
                 raise
-            call = call._replace(pause=pause)
+            logger.info("Retrying %s in %.1f s, since reading or writing failed", call, pause)
+            call = msgspec.structs.replace(call, pause=pause)
 
 
-def retried(call: Call) -> Work[Any]:
-    result = yield from _attempt(call, _ATTEMPTS)
-    if isinstance(result, LostCallError):
-        raise JobError(
-            f"The step {call.method} failed {_ATTEMPTS} times ({result}); run the same "
-            "command to resume."
-        )
-    return result
+def _try_rows(shard: Shard, start: int, stop: int, tries: int) -> Work[LostCallError | None]:
+    return _attempt(TryRows(shard, start, stop, nominal_seconds=shard.nominal_seconds), tries)
 
 
-def run_share(shard: Shard, row: int, share: int) -> Work[tuple[int, int, str | None]]:
-    """The shard, the row, and why the row failed if it did."""
-    result = yield from _attempt(
-        Call("run_share", (shard, row, share), shard.seconds / shard.shared_rows[row]), _ATTEMPTS
-    )
-    return shard.index, row, _verdict(result) if isinstance(result, LostCallError) else None
-
-
-def run_shard(shard: Shard, target: Target) -> Work[Receipt]:
-    """Commit a shard. If it keeps killing workers, find the rows that do, and mark them failed."""
-    for _ in range(_ATTEMPTS):
-        result = yield from _attempt(Call("run", (shard, target), shard.seconds), 2)
-        if not isinstance(result, LostCallError):
-            return result
-        deadly = dict(shard.failed_rows)
-        yield from _find_deadly_rows(shard, 0, shard.rows, deadly)
-        shard = replace(shard, failed_rows=deadly)
-    raise _gave_up(shard, result)
-
-
-def _find_deadly_rows(shard: Shard, start: int, stop: int, deadly: dict[int, str]) -> Work[None]:
-    call = Call("try_rows", (shard, start, stop), shard.seconds)
-    result = yield from _attempt(call, _DEATHS_TO_CONVICT if stop - start == 1 else 1)
-    if not isinstance(result, LostCallError):
-        return
+def _find_poison_rows(shard: Shard, start: int, stop: int, found: dict[int, str]) -> Work[None]:
+    """Bisect those rows, and add to `found` the ones that kill a worker."""
     if stop - start > 1:
-        yield from _find_deadly_rows(shard, start, (start + stop) // 2, deadly)
-        yield from _find_deadly_rows(shard, (start + stop) // 2, stop, deadly)
+        loss = yield from _try_rows(shard, start, stop, tries=1)
+        if loss:
+            middle = (start + stop) // 2
+            yield from _find_poison_rows(shard, start, middle, found)
+            yield from _find_poison_rows(shard, middle, stop, found)
+        return
+    loss = yield from _try_rows(shard, start, stop, tries=_LOSSES_TO_BLAME_A_ROW)
+    if not loss:
         return
     # If a call that computes nothing dies too, the fault is not this row's.
-    innocent = yield from _attempt(Call("try_rows", (shard, start, start), shard.seconds), 1)
-    if not isinstance(innocent, LostCallError):
-        deadly[start] = _verdict(result)
-    if len(deadly) > _MOST_DEADLY_ROWS or isinstance(innocent, LostCallError):
-        raise _gave_up(shard, result)
+    loss_without_rows = yield from _try_rows(shard, start, start, tries=1)
+    if loss_without_rows:
+        raise _gave_up(shard, loss)
+    logger.info("Row %d of shard %d is a poison row: %s", start, shard.index, loss)
+    found[start] = _row_error(loss)
+    if len(found) > _MOST_POISON_ROWS:
+        raise _gave_up(shard, loss)
 
 
-def _verdict(error: LostCallError) -> str:
-    return f"the row repeatedly stopped its worker ({error})"
+def _row_error(loss: LostCallError) -> str:
+    return f"the row repeatedly stopped its worker ({loss})"
 
 
-def _gave_up(shard: Shard, error: LostCallError) -> JobError:
+def _gave_up(shard: Shard, loss: LostCallError) -> JobError:
     return JobError(
-        f"Shard {shard.index} keeps failing ({error}); mend that, then run the same "
+        f"Shard {shard.index} keeps failing ({loss}); mend that, then run the same "
         "command to resume."
     )

@@ -1,18 +1,19 @@
 """The life of a job: check it, lock its output, plan, compute, and finish."""
 
+import logging
 import os
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 
 from tokenmill.errors import MismatchError, RequestError, StorageError
 from tokenmill.io.location import Location
+from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import OVERWRITE, Store
 from tokenmill.io.retry import reason_of, with_retries
@@ -24,14 +25,16 @@ from tokenmill.progress import Progress, printable
 from tokenmill.scheduler import resume
 from tokenmill.scheduler.assemble import assemble
 from tokenmill.scheduler.driver import Driver, too_many_errors
-from tokenmill.scheduler.executor import Crew
-from tokenmill.scheduler.plan import Plan
+from tokenmill.scheduler.executor import Executor
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.retries import stopped_by
-from tokenmill.tasks.base import SAMPLE_ROWS, Rows
+from tokenmill.scheduler.summary import summarize, summarize_again
+from tokenmill.scheduler.upgrade import OutdatedError, upgrade
 from tokenmill.workers.part import output_schema
 from tokenmill.workers.shard import Shard, ShardRows
 from tokenmill.workers.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -49,11 +52,9 @@ def run_job(
     started = time.monotonic()
     with ExitStack() as stack:
         stack.callback(progress.close)
-        folder = (
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenmill-"))
-            if output is None
-            else output
-        )
+        folder = output
+        if folder is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenmill-"))
         store = Store(Location.parse(folder))
         try:
             check_output_name(store)
@@ -81,36 +82,64 @@ def run_job(
         return summary, table
 
 
+class _Finished(NamedTuple):
+    summary: dict[str, Any]
+    schema: pa.Schema
+
+
 @dataclass
 class _Run:
     request: Request
     store: Store
     progress: Progress
-    kept_output: bool
+    has_output: bool  # or else the store is a temporary folder
     started: float
+    shards_outdated: int = 0  # of an earlier release's output that this run replaces whole
 
-    def run(self) -> tuple[dict[str, Any], pa.Schema]:
+    def run(self) -> _Finished:
         """Go on with a job that the output holds, or else start one."""
-        store = self.store
-        overwrite = self.request.options.overwrite
-        replacement = store.pending(OVERWRITE)
+        replacement = self.store.pending(OVERWRITE)
         was_replaced = replacement.succeeded()
         if was_replaced:  # it was stopped while its parts were moving
             replacement.move_up()
-        if overwrite:
-            with suppress(MismatchError):
-                if earlier := replacement.read_manifest():
-                    return self._run_in(replacement, earlier)
-        if overwrite and store.succeeded() and not was_replaced:
-            return self._run_in(replacement, None)
+        if self.request.options.overwrite:
+            return self._overwrite(was_replaced)
         try:
             return self._resume()
-        except MismatchError:
-            if not overwrite:
-                raise
-        return self._run_in(replacement, None)
+        except OutdatedError as error:
+            cause = str(error)
+        return self._replace_outdated(cause)
 
-    def _resume(self) -> tuple[dict[str, Any], pa.Schema]:
+    def _overwrite(self, was_replaced: bool) -> _Finished:
+        """A stopped job is resumed if it is this one."""
+        finished = self._resume_replacement()
+        if finished:
+            return finished
+        if was_replaced or not self.store.succeeded():
+            with suppress(MismatchError):
+                return self._resume()
+        return self._run_in(self.store.pending(OVERWRITE), None)
+
+    def _replace_outdated(self, cause: str) -> _Finished:
+        earlier = self.store.read_manifest()
+        assert earlier
+        self.shards_outdated = len(earlier.shard_ends)
+        logger.info("No older result can be kept: %s", cause)
+        self.progress.note(
+            f"An earlier release's results in {self.store.output} cannot be kept ({cause}). They "
+            "are computed again, and stay until the new ones are whole."
+        )
+        return self._resume_replacement() or self._run_in(self.store.pending(OVERWRITE), None)
+
+    def _resume_replacement(self) -> _Finished | None:
+        replacement = self.store.pending(OVERWRITE)
+        with suppress(MismatchError):
+            planned = replacement.read_manifest()
+            if planned:
+                return self._run_in(replacement, planned)
+        return None
+
+    def _resume(self) -> _Finished:
         earlier = self.store.read_manifest()
         if earlier is None:
             return self._run_in(self.store, None)
@@ -119,118 +148,95 @@ class _Run:
             addition.move_up()
             return self._resume()
         with suppress(MismatchError):  # an added input may have been mended or removed since
-            if extended := addition.read_manifest():
+            extended = addition.read_manifest()
+            if extended:
                 return self._run_in(addition, extended)
         return self._run_in(self.store, earlier)
 
-    def _run_in(self, store: Store, earlier: Manifest | None) -> tuple[dict[str, Any], pa.Schema]:
-        """A MismatchError comes before anything of the output has changed."""
+    def _run_in(self, store: Store, earlier: Manifest | None) -> _Finished:
+        """A MismatchError comes before any result in the output has changed."""
         request = self.request
         options = request.options
-        fingerprint = request.job.fingerprint(options)
         if earlier:
-            resume.check_settings(earlier, fingerprint, request.job)
-            job = request.job.with_arithmetic(resume.stored_arithmetic(earlier))
+            resume.check_settings(earlier, request)
+            job = resume.resumed_job(earlier, request)
         else:
             job = request.with_chosen_arithmetic()
         worker = Worker(job, self.store, request.models, request.threads)
 
-        with Crew(worker, options, request.files, self.progress) as crew:
-            planner = Planner(crew, request.files, options, self.progress)
-            is_finished_file = store.single_file is not None and store.succeeded()
-            plan = planner.plan(earlier, fingerprint, is_finished_file)
-            if earlier and not store.kind and len(plan.manifest.inputs) > len(earlier.inputs):
-                store = store.addition_to(earlier)
-            driver = Driver(planner, store, self.kept_output)
-            schema = output_schema(worker.task, decode_schema(plan.manifest.kept))
-            summary = self._of_finished_file(store, plan) or self._compute(driver, plan, schema)
-            summary["output"] = store.output.name if self.kept_output else None
+        with Executor(worker, options, request.files, self.progress) as executor:
+            planner = Planner(executor, request.files, options, self.progress)
+            driver = self._plan(planner, store, earlier)
+            schema = output_schema(worker.task, decode_schema(driver.plan.manifest.kept))
+            summary = self._of_finished_file(driver, schema) or self._compute(driver, schema)
+            summary["output"] = store.output.name if self.has_output else None
             if options.report:
-                from tokenmill.reports.html import write_report
-
-                check_report(options.report, request.files)  # hours may have passed
-                worst_rows = _read_worst_rows(summary, driver, plan)
-                write_report(options.report, summary, worker.task, worst_rows)
+                self._write_report(options.report, summary, driver)
         summary["seconds"] = time.monotonic() - self.started
         summary["tokens_per_second"] = driver.tokens_per_second
-        store.finish(summary)
-        return summary, schema
+        driver.store.finish(summary)
+        logger.info("Finished %d rows in %.1f s", summary["rows"], summary["seconds"])
+        return _Finished(summary, schema)
 
-    def _of_finished_file(self, store: Store, plan: Plan) -> dict[str, Any] | None:
-        """The parts of a finished single file are gone, so only its summary can be given again."""
-        record = store.finished_file()
-        if record is None:
-            return None
-        options = self.request.options
-        resume.check_fill(record, options.fill)
-        rows = plan.manifest.rows
-        failed = record.summary["failed_rows"] - record.summary["null_rows"]
-        if options.max_errors is not None and failed > options.allowed_errors(rows):
-            raise too_many_errors(failed, rows, options, f"{store.output} is already written")
-        store.write_manifest(plan.manifest)
-        described = self.request.describe_input(plan.manifest.inputs)
-        return record.summary | described | {"shards_reused": len(plan)}
+    def _plan(self, planner: Planner, store: Store, earlier: Manifest | None) -> Driver:
+        upgraded = None
+        if earlier and resume.needs_upgrade(earlier):
+            upgraded = upgrade(earlier, planner, store)
+        plan = planner.plan(upgraded or earlier, store.holds_finished_file())
+        if upgraded:
+            store.write_manifest(upgraded)
+        if earlier and not store.kind and len(plan.manifest.inputs) > len(earlier.inputs):
+            store = store.addition_to(earlier)
+        driver = Driver(planner, plan, store, self.has_output)
+        driver.shards_outdated = self.shards_outdated
+        return driver
 
-    def _compute(self, driver: Driver, plan: Plan, schema: pa.Schema) -> dict[str, Any]:
-        driver.compute(plan)
-        summary = _summarize(self.request, driver, plan)
+    def _compute(self, driver: Driver, schema: pa.Schema) -> dict[str, Any]:
+        driver.compute()
+        summary = summarize(self.request, driver)
         output = driver.store.single_file
         if output:
             self.progress.begin(f"Writing {printable(output.base_name)}")
             with_retries(lambda: assemble(driver, schema, summary), output.name)
         return summary
 
+    def _of_finished_file(self, driver: Driver, schema: pa.Schema) -> dict[str, Any] | None:
+        """The parts of a finished single file are gone, so only its summary can be given again."""
+        store = driver.store
+        manifest = driver.plan.manifest
+        options = self.request.options
+        is_unrecorded = store.holds_unrecorded_file(manifest)
+        record = _record_of_format_1(store) if is_unrecorded else store.finished_file()
+        if record is None:
+            return None
+        resume.check_fill(record, options.fill)
+        failed = record.summary["failed_rows"] - record.summary["null_rows"]
+        if options.max_errors is not None and failed > options.allowed_errors(manifest.rows):
+            detail = f"{store.output} is already written"
+            raise too_many_errors(failed, manifest.rows, options, detail)
+        store.write_manifest(manifest)
+        driver.auditor.audit_single_file(schema, record.summary["tokens"])
+        if is_unrecorded:
+            store.write_file_record(record)
+        return summarize_again(self.request, manifest, record.summary)
 
-def _summarize(request: Request, driver: Driver, plan: Plan) -> dict[str, Any]:
-    job, totals, task = driver.job, driver.totals, driver.crew.local.task
-    summary: dict[str, Any] = {
-        "task": job.task,
-        "model": job.models[0].label,
-        "model_sha256": job.models[0].sha256,
-    }
-    summary |= {
-        name: totals.counts[name]
-        for name in ("rows", "failed_rows", "null_rows", "truncated_rows", "tokens")
-    }
-    summary |= request.describe_input(plan.manifest.inputs)
-    arithmetic = job.models[0].arithmetic
-    summary |= {"precision": arithmetic.precision, "accuracy": arithmetic.accuracy}
-    summary |= {
-        "shards": len(plan),
-        "shards_reused": driver.shards_reused,
-        "workers": driver.crew.workers,
-    }
-    summary |= msgspec.to_builtins(task.summarize(totals, _read_sample(driver)))
-    if "max_tokens" in request.origins:
-        summary["max_tokens_from"] = request.origins["max_tokens"]
-    if totals.worst:
-        places = [
-            (-int(place), next(plan.layout.cover(-int(place), 1 - int(place)))[1])
-            for _, place in totals.worst
-        ]
-        summary["worst_rows"] = [
-            {"index": index, "file": part.file.name, "row": part.start} for index, part in places
-        ]
-    return summary
+    def _write_report(self, path: str, summary: dict[str, Any], driver: Driver) -> None:
+        from tokenmill.reports.html import write_report
 
-
-def _read_sample(driver: Driver) -> pa.ChunkedArray | None:
-    task = driver.crew.local.task
-    if task.sampled_column is None:
-        return None
-    chunks = []
-    for table in driver.store.tables([task.sampled_column]):
-        chunks += table[0].drop_null().chunks
-    return pa.chunked_array(chunks, task.fields()[task.sampled_column])[:SAMPLE_ROWS]
+        check_report(path, self.request.files)  # hours may have passed
+        worker = driver.executor.local
+        worst = summary.get("worst_rows", [])
+        driver.planner.restage(driver.plan.manifest, {row["file"] for row in worst})
+        worst_rows = []
+        for row in worst:
+            shard = Shard.of_slices(driver.plan.layout.slices(row["index"], row["index"] + 1))
+            worst_rows.append(ShardRows.read(shard, worker.corpus).rows([0]))
+        write_report(path, summary, worker.task, worst_rows)
 
 
-def _read_worst_rows(summary: dict[str, Any], driver: Driver, plan: Plan) -> list[Rows]:
-    worst = summary.get("worst_rows", [])
-    driver.planner.restage(plan.manifest, {row["file"] for row in worst})
-    found = []
-    for row in worst:
-        index = row["index"]
-        slices = tuple(part for _, part, _ in plan.layout.cover(index, index + 1))
-        shard = Shard(0, "", index, slices, 0)
-        found.append(ShardRows.read(shard, driver.crew.local.corpus).rows([0]))
-    return found
+def _record_of_format_1(store: Store) -> FileRecord:
+    summary = store.read_summary()
+    if summary is None:
+        raise OutdatedError("its summary is missing or damaged")
+    with store.output.open() as file:
+        return FileRecord.of(file, None, summary)

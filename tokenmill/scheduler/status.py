@@ -1,7 +1,10 @@
 """Read the state of a running or ended job from its output alone."""
 
 import os
+from collections import Counter
 from typing import Any
+
+import msgspec
 
 from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
@@ -9,16 +12,39 @@ from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import OVERWRITE, Store
 from tokenmill.io.retry import reason_of
 from tokenmill.job.fingerprint import with_defaults
-from tokenmill.scheduler.plan import valid_receipts
-from tokenmill.tasks.totals import Totals
+from tokenmill.scheduler.committed import committed_parts
 
-Status = dict[str, Any]
+_STATES_BY_LOCK = {True: "running", False: "stopped", None: "unfinished"}
 
 
-def read_status(output: str | os.PathLike[str]) -> Status:
+class Status(msgspec.Struct, omit_defaults=True):
+    state: str  # done, damaged, running, stopped, or unfinished where no lock can tell
+    task: str
+    model: str
+    precision: str
+    settings: dict[str, Any]
+    rows_total: int
+    shards: int
+    shards_done: int
+    rows: int
+    failed_rows: int
+    truncated_rows: int
+    tokens: int
+    kind: str | None = None  # of a pending job: overwrite or addition
+    pending: "Status | None" = None  # a stopped job that would change this one
+    summary: dict[str, Any] | None = None  # of a job that is done
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints: the summary's keys stand beside the others."""
+        values: dict[str, Any] = msgspec.to_builtins(self)
+        summary = values.pop("summary", {})
+        return values | summary
+
+
+def read_status(output: str | os.PathLike[str]) -> dict[str, Any]:
     store = Store(Location.parse(output))
     try:
-        return _with_pending_job(store)
+        return _with_pending_job(store).as_dict()
     except OSError as error:
         raise RequestError(f"Cannot read {store.output}: {reason_of(error)}.") from None
 
@@ -28,15 +54,18 @@ def _with_pending_job(store: Store) -> Status:
     if manifest is None:
         problem = "is still reading its inputs" if store.is_running() else "holds no tokenmill job"
         raise RequestError(f"{store.output} {problem}.")
-    beside = {}
-    for pending in (store.addition_to(manifest), store.pending(OVERWRITE)):
-        if planned := pending.read_manifest():
-            progress = _progress(pending, planned, verify=False) | {"kind": pending.kind}
-            ran_last = store.is_owner(planned.owner())
-            if ran_last and (store.is_running() or not store.succeeded()):
-                return progress
-            beside = {"pending": progress}
-    return _of_job(store, manifest) | beside
+    pending = None
+    for pending_store in (store.addition_to(manifest), store.pending(OVERWRITE)):
+        planned = pending_store.read_manifest()
+        if planned is None:
+            continue
+        pending = _progress(pending_store, planned, verify=False)
+        ran_last = store.is_owner(planned.owner())
+        if ran_last and (store.is_running() or not store.succeeded()):
+            return pending
+    status = _of_job(store, manifest)
+    status.pending = pending
+    return status
 
 
 def _of_job(store: Store, manifest: Manifest) -> Status:
@@ -44,33 +73,40 @@ def _of_job(store: Store, manifest: Manifest) -> Status:
     if not store.succeeded():
         return _progress(store, manifest, verify=False)
     status = _progress(store, manifest, verify=True)
-    if not store.single_file:
-        whole = status["shards_done"] == status["shards"]
-    elif manifest.has_checksums:
-        whole = store.finished_file() is not None
+    if store.single_file:
+        is_whole = store.finished_file() is not None or store.holds_unrecorded_file(manifest)
     else:
-        whole = store.single_file.exists()
+        is_whole = status.shards_done == status.shards
     summary = store.read_summary()
-    if not whole or summary is None:
-        return status | {"state": "damaged"}
-    return status | summary | {"state": "done", "shards_done": status["shards"]}
+    if not is_whole or summary is None:
+        status.state = "damaged"
+        return status
+    status.state = "done"
+    status.shards_done = status.shards
+    status.summary = summary
+    return status
 
 
 def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
-    totals = Totals()
+    counts: Counter[str] = Counter()
     shards_done = 0
-    for _, receipt in valid_receipts(store, manifest, verify):
-        totals.add(Totals(receipt["counts"]))
+    for part in committed_parts(store, manifest, verify):
+        counts.update(part.receipt.counts)
         shards_done += 1
-    counted = ("rows", "failed_rows", "truncated_rows", "tokens")
-    return {
-        "state": {True: "running", False: "stopped", None: "unfinished"}[store.is_running()],
-        "task": manifest.fingerprint["task"],
-        "model": manifest.models[0]["label"],
-        "precision": manifest.models[0]["arithmetic"]["precision"],
-        "settings": with_defaults(manifest.fingerprint),
-        "rows_total": manifest.rows,
-        "shards": len(manifest.shard_ends),
-        "shards_done": shards_done,
-        **{name: totals.counts[name] for name in counted},
-    }
+    model = manifest.models[0]
+    settings = with_defaults(manifest.fingerprint)
+    return Status(
+        state=_STATES_BY_LOCK[store.is_running()],
+        task=manifest.fingerprint["task"],
+        model=model.label,
+        precision=model.precision,
+        settings=settings | {"arithmetic_version": manifest.arithmetic_version},
+        rows_total=manifest.rows,
+        shards=len(manifest.shard_ends),
+        shards_done=shards_done,
+        rows=counts["rows"],
+        failed_rows=counts["failed_rows"],
+        truncated_rows=counts["truncated_rows"],
+        tokens=counts["tokens"],
+        kind=store.kind,
+    )

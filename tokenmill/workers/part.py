@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 
 from tokenmill.errors import NULL
 from tokenmill.io.source.records import as_text
-from tokenmill.io.source.schemas import conform
 from tokenmill.tasks.base import Task
 from tokenmill.tasks.results import CHUNK_TEXT, PARENT, numbers
 from tokenmill.tasks.totals import Totals
@@ -41,20 +40,18 @@ class PartBuilder:
     """Joins results to their input columns, and counts them."""
 
     def __init__(self, task: Task, source: ShardRows, kept: pa.Schema, sample_every: int) -> None:
-        self.task, self.source, self.kept, self.sample_every = task, source, kept, sample_every
-        self.schema, self.totals = output_schema(task, kept), Totals()
+        self.task = task
+        self.source = source
+        self.kept = kept
+        self.sample_every = sample_every
+        self.schema = output_schema(task, kept)
+        self.totals = Totals()
         slices = source.shard.slices
-        sizes = [part.stop - part.start for part in slices]
-        self._names = pa.array(
-            [part.file.location and part.file.name for part in slices], pa.string()
-        )
-        self._name_of_row = np.repeat(np.arange(len(slices)), sizes)
-        self._numbers = np.concatenate(
-            [np.zeros(0, int), *(np.arange(part.start, part.stop) for part in slices)]
-        )
-        self._inputs = pa.concat_tables(
-            [conform(table, kept) for table in source.tables or [pa.table({})]]
-        ).combine_chunks()
+        names = [part.file.name if part.file.location else None for part in slices]
+        self._file_names = pa.array(names, pa.string())  # [slice]
+        self._slice_of_row = np.repeat(np.arange(len(slices)), [part.rows for part in slices])
+        self._row_numbers = source.row_numbers()
+        self._inputs = source.kept_columns(kept)
 
     def tables(
         self, results: Iterator[pa.Table], advance: Callable[[int, int], None]
@@ -62,7 +59,8 @@ class PartBuilder:
         waiting: list[pa.Table] = []
         for table in results:
             rows = np.array(table[PARENT].to_pylist(), int)
-            advance(*self._count(table, rows))
+            row_count, tokens = self._count(table, rows)
+            advance(row_count, tokens)
             waiting.append(self._joined(table, rows))
             if sum(table.nbytes for table in waiting) > _ROW_GROUP_BYTES:
                 yield pa.concat_tables(waiting)
@@ -71,19 +69,18 @@ class PartBuilder:
             yield pa.concat_tables(waiting)
 
     def _joined(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
-        kept = [self._kept_column(name, table, rows) for name in self.kept.names]
         own = {
-            "_file": self._names.take(self._name_of_row[rows]),
-            "_row": pa.array(self._numbers[rows]),
+            "_file": self._file_names.take(self._slice_of_row[rows]),
+            "_row": pa.array(self._row_numbers[rows]),
         }
         sampled = self.task.sampled_column
         if sampled:
             skipped = (rows + self.source.shard.first_row) % self.sample_every != 0
             own[sampled] = table[sampled].take(pa.array(np.arange(len(rows)), mask=skipped))
-        names = self.schema.names[len(kept) :]
-        return pa.Table.from_arrays(
-            [*kept, *(own[n] if n in own else table[n] for n in names)], schema=self.schema
-        )
+        columns = [self._kept_column(name, table, rows) for name in self.kept.names]
+        for name in self.schema.names[len(self.kept) :]:
+            columns.append(own[name] if name in own else table[name])
+        return pa.Table.from_arrays(columns, schema=self.schema)
 
     def _kept_column(self, name: str, table: pa.Table, rows: np.ndarray) -> pa.Array:
         reading = self.task.reading
@@ -101,8 +98,11 @@ class PartBuilder:
         return pc.replace_with_mask(chunks.cast(column.type), missing, whole)
 
     def _count(self, table: pa.Table, rows: np.ndarray) -> tuple[int, int]:
-        errors, counts = table["_error"].drop_null().to_pylist(), self.totals.counts
-        row_count, tokens = int(rows[-1] - rows[0] + 1), int(np.nansum(numbers(table["n_tokens"])))
+        """Add the results to the totals. Returns their rows and their tokens."""
+        errors = table["_error"].drop_null().to_pylist()
+        row_count = int(rows[-1] - rows[0] + 1)
+        tokens = int(np.nansum(numbers(table["n_tokens"])))
+        counts = self.totals.counts
         counts.update(
             rows=row_count,
             results=len(table),
@@ -112,16 +112,18 @@ class PartBuilder:
         )
         if "truncated" in table.column_names:
             counts["truncated_rows"] += table["truncated"].to_pylist().count(True)
-        groups = self.source.groups and [as_text(self.source.groups[row]) or "" for row in rows]
-        if (badness := self.task.count(table, self.totals, groups)) is not None:
-            places = rows + self.source.shard.first_row
-            ranked = [
-                [bad, -place]
-                for bad, place in zip(badness.tolist(), places.tolist(), strict=True)
-                if not np.isnan(bad)
-            ]
-            self.totals.add(Totals(worst=ranked))
+        groups = None
+        if self.source.groups:
+            groups = [as_text(self.source.groups[row]) or "" for row in rows]
+        badness = self.task.count(table, self.totals, groups)
+        if badness is not None:
+            self._note_worst(badness, rows + self.source.shard.first_row)
         return row_count, tokens
+
+    def _note_worst(self, badness: np.ndarray, rows_in_job: np.ndarray) -> None:
+        known = ~np.isnan(badness)
+        pairs = zip(badness[known].tolist(), rows_in_job[known].tolist(), strict=True)
+        self.totals.add(Totals(worst=[[bad, -row] for bad, row in pairs]))
 
 
 def _beside_chunks(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:

@@ -1,18 +1,18 @@
 """What a job remembers of the single file that it wrote, to tell it from any other."""
 
-import json
 import os
-from dataclasses import asdict, dataclass
 from typing import IO, Any
+
+import msgspec
 
 from tokenmill.io.checksum import crc32_of, read_checked, write_checked
 from tokenmill.io.location import Location
+from tokenmill.io.stored_json import from_json, to_json
 
 _HEAD_BYTES = 256
 
 
-@dataclass(frozen=True)
-class FileRecord:
+class FileRecord(msgspec.Struct, frozen=True):
     size: int
     crc32: int
     head: str  # its first bytes, in hexadecimal
@@ -29,10 +29,10 @@ class FileRecord:
     @staticmethod
     def read(location: Location) -> "FileRecord | None":
         data = read_checked(location)
-        return None if data is None else FileRecord(**json.loads(data))
+        return None if data is None else from_json(data, FileRecord)
 
     def write(self, location: Location) -> None:
-        write_checked(location, json.dumps(asdict(self)).encode())
+        write_checked(location, to_json(self))
 
     def matches(self, file: Location) -> bool:
         if file.info().size != self.size:

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -26,10 +27,10 @@ def write_json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
         for batch in table.to_batches(256):
             columns = [_json_values(column) for column in batch.columns]
             keys = [json.dumps(name, ensure_ascii=False) + ":" for name in batch.schema.names]
-            lines = (
-                "{" + ",".join(map(str.__add__, keys, row)) + "}\n"
-                for row in zip(*columns, strict=True)
-            )
+            lines = []
+            for values in zip(*columns, strict=True):
+                members = map(operator.add, keys, values)
+                lines.append("{" + ",".join(members) + "}\n")
             file.write("".join(lines).encode())
 
 
@@ -65,26 +66,26 @@ def write_npy(
     dtype: str,
     fill: float | None,
 ) -> None:
-    type = np.dtype(dtype)
-    np.lib.format.write_array_header_1_0(
-        file, {"descr": type.str, "fortran_order": False, "shape": shape}
-    )
+    element = np.dtype(dtype)
+    width = shape[1]
+    header = {"descr": element.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
     for table in tables:
         column = table[name].combine_chunks()
-        vectors = column.flatten().to_numpy().reshape(-1, shape[1])
+        vectors = column.flatten().to_numpy().reshape(-1, width)
         if column.null_count:
             if fill is None:
-                row = (
-                    table.select(["_file", "_row", "_error"])
-                    .filter(column.is_null())
-                    .slice(0, 1)
-                    .to_pylist()[0]
-                )
-                raise JobError(
-                    f"Row {row['_row']} of {row['_file'] or 'the input'} failed "
-                    f"({row['_error']}), and a .npy file has no nulls; run again with --fill "
-                    "VALUE, which reuses all that was computed."
-                )
-            found, vectors = vectors, np.full((len(column), shape[1]), fill, type)
-            vectors[column.is_valid().to_pylist()] = found
+                raise _needs_fill(table, name)
+            filled = np.full((len(column), width), fill, element)
+            filled[column.is_valid().to_pylist()] = vectors
+            vectors = filled
         file.write(vectors.tobytes())
+
+
+def _needs_fill(table: pa.Table, name: str) -> JobError:
+    failed = table.select(["_file", "_row", "_error"]).filter(table[name].is_null())
+    row = failed.slice(0, 1).to_pylist()[0]
+    return JobError(
+        f"Row {row['_row']} of {row['_file'] or 'the input'} failed ({row['_error']}), and a "
+        ".npy file has no nulls; run again with --fill VALUE, which reuses all that was computed."
+    )

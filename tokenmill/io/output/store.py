@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,8 +24,9 @@ from tokenmill.io.location import TEMPORARY_NAME, Location
 from tokenmill.io.output import lock
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.receipt import Receipt
+from tokenmill.io.stored_json import from_json, to_json
 
-Receipt = dict[str, Any]
 SINGLE_FILES = (".parquet", ".jsonl", ".npy")
 OVERWRITE = "overwrite"
 ADDITION = "addition"
@@ -39,8 +40,15 @@ _PART = re.compile(r"part-(\d{10})\.parquet")
 _STAGED = re.compile(
     rf"[0-9a-f]{{32}}[-\dof]*\.(arrows|json|npy)|shared-[0-9a-f]{{16}}|{TEMPORARY_NAME.pattern}"
 )
+_OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _RECEIPT_KEY = b"tokenmill"
 _PARTS_AT_ONCE = 256
+
+
+class FoundPart(NamedTuple):
+    number: int
+    receipt: Receipt | None  # None if the part is damaged
+    crc32: int | None = None  # if every byte was read, and the part has no checksum of its own
 
 
 class Store:
@@ -101,11 +109,11 @@ class Store:
 
     def _is_left_by_a_start(self, name: str) -> bool:
         """Whether a folder may hold this before it holds a manifest."""
-        is_file = (self.folder / name).info().is_file if name in (_STAGING, _OWNER) else None
+        location = self.folder / name
         if name == _STAGING:
-            return not is_file and all(map(_STAGED.fullmatch, self.staging.names()))
+            return not location.info().is_file and all(map(_STAGED.fullmatch, location.names()))
         if name == _OWNER:
-            return bool(is_file and re.fullmatch(rb"[0-9a-f]{32}", (self.folder / name).read()))
+            return location.info().is_file and bool(_OWNER_TOKEN.fullmatch(location.read()))
         if name in (lock.LOCK, "lost+found"):
             return True
         return name.startswith(".") or bool(TEMPORARY_NAME.fullmatch(name))
@@ -137,7 +145,8 @@ class Store:
 
     def _file_records(self) -> list[FileRecord]:
         stores = [Store(self.output), self.pending(OVERWRITE), self.pending(ADDITION)]
-        return [record for store in stores if (record := store.read_file_record())]
+        records = [store.read_file_record() for store in stores]
+        return [record for record in records if record]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -181,7 +190,7 @@ class Store:
     def write_manifest(self, manifest: Manifest) -> None:
         """Record the plan, and make its `owner()` the token that workers must find to commit."""
         _write_if_changed(self.folder / _OWNER, manifest.owner().encode())
-        _write_if_changed(self.home / _MANIFEST, manifest.to_json())
+        _write_if_changed(self.home / _MANIFEST, to_json(manifest))
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if it is missing or damaged."""
@@ -199,38 +208,48 @@ class Store:
 
     def finished_file(self) -> FileRecord | None:
         """The record of the single file, if the job is finished and the file is whole."""
-        record = self.read_file_record() if self.single_file and self.succeeded() else None
+        if not self.holds_finished_file():
+            return None
+        record = self.read_file_record()
         return record if record and record.matches(self.output) else None
+
+    def holds_finished_file(self) -> bool:
+        """Then the job's parts are gone."""
+        return self.single_file is not None and self.succeeded()
+
+    def holds_unrecorded_file(self, manifest: Manifest) -> bool:
+        """Format 1 kept no record of a single file. One is written once an audit has passed it."""
+        is_older = manifest.format == 1 or bool(manifest.older_parts)
+        if not is_older or not self.holds_finished_file():
+            return False
+        return self.output.exists() and self.read_file_record() is None
 
     def succeeded(self) -> bool:
         return (self.home / _SUCCESS).exists()
 
     # Parts
 
-    def receipts(self, verify: bool) -> Iterator[tuple[int, Receipt | None]]:
-        """Of every part there is, in order. A damaged part has none.
-
-        With `verify` every byte is read, and otherwise only the footers.
-        """
+    def find_parts(self, verify: bool) -> Iterator[FoundPart]:
+        """Every part there is, in order. `verify` reads every byte, and not only the footers."""
         numbers = self.part_numbers()
-        read = partial(self._receipt, verify=verify)
-        with ThreadPoolExecutor(1 if self.folder.is_local else 32) as pool:
+        read = partial(self._find_part, verify=verify)
+        with _thread_pool(self.folder) as pool:
             for start in range(0, len(numbers), _PARTS_AT_ONCE):
-                batch = numbers[start : start + _PARTS_AT_ONCE]
-                yield from zip(batch, pool.map(read, batch), strict=True)
+                yield from pool.map(read, numbers[start : start + _PARTS_AT_ONCE])
 
-    def _receipt(self, index: int, verify: bool) -> Receipt | None:
+    def _find_part(self, index: int, verify: bool) -> FoundPart:
         try:
             file = self.part(index).open()
         except FileNotFoundError:  # a running job has just moved it
-            return None
+            return FoundPart(index, None)
         with file:
-            if verify and not checksum.is_sealed(file):
-                return None
-            try:
-                return dict(json.loads(pq.read_metadata(file).metadata[_RECEIPT_KEY]))
-            except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
-                return None  # Arrow raises OSError for a footer that it cannot parse
+            is_intact = verify and checksum.is_sealed(file)
+            receipt = _read_receipt(file)
+            if is_intact or not verify:
+                return FoundPart(index, receipt)
+            if receipt is None or receipt.is_sealed:
+                return FoundPart(index, None)
+            return FoundPart(index, receipt, checksum.crc32_of_file(file))
 
     def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """All results in order, a row group at a time."""
@@ -257,7 +276,7 @@ class Store:
                 for table in tables:
                     writer.write_table(table)
                 writer.add_key_value_metadata(
-                    {_RECEIPT_KEY: json.dumps(receipt()), checksum.PARQUET_KEY: checksum.BLANK}
+                    {_RECEIPT_KEY: to_json(receipt()), checksum.PARQUET_KEY: checksum.BLANK}
                 )
             checksum.seal_parquet(file)
             self.check_owner(owner)
@@ -309,14 +328,27 @@ class Store:
             self.staging.delete()
 
 
+def _read_receipt(file: pa.NativeFile) -> Receipt | None:
+    try:
+        return from_json(pq.read_metadata(file).metadata[_RECEIPT_KEY], Receipt)
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
+        return None  # Arrow raises OSError for a footer that it cannot parse
+
+
+def _thread_pool(folder: Location) -> ThreadPoolExecutor:
+    """Threads hide an object store's latency."""
+    return ThreadPoolExecutor(1 if folder.is_local else 32)
+
+
 def _part_numbers(folder: Location) -> list[int]:
-    return [int(match[1]) for name in folder.names() if (match := _PART.fullmatch(name))]
+    matches = map(_PART.fullmatch, folder.names())
+    return [int(match[1]) for match in matches if match]
 
 
 def _remove_matching(folder: Location, pattern: re.Pattern[str]) -> None:
-    doomed = [folder / name for name in folder.names() if pattern.fullmatch(name)]
-    with ThreadPoolExecutor(1 if folder.is_local else 32) as pool:
-        list(pool.map(Location.delete, doomed))
+    matching = [folder / name for name in folder.names() if pattern.fullmatch(name)]
+    with _thread_pool(folder) as pool:
+        list(pool.map(Location.delete, matching))
 
 
 def _read(location: Location) -> bytes | None:

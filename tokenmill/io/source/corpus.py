@@ -9,9 +9,11 @@ import hashlib
 import heapq
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import JobError
@@ -30,6 +32,7 @@ from tokenmill.io.source.readers import (
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.schemas import unify
 from tokenmill.io.source.values import estimate_tokens
+from tokenmill.io.stored_json import from_json, to_json
 
 _LARGEST_HASHED_IN_TRIAL = 16 << 20
 _LONG_ROWS_NOTED = 64  # in one file; with more than that, whole rows spread well enough
@@ -37,11 +40,23 @@ _LONG_ROWS_NOTED = 64  # in one file; with more than that, whole rows spread wel
 
 class Sizing(NamedTuple):
     most_tokens: int  # that a row costs, if it is truncated
-    long_tokens: int  # a row with more can be shared between workers
+    long_tokens: int  # a row with more can be split between workers
 
 
-@dataclass
-class Source:
+class Piece(NamedTuple):
+    """Rows of a file that are read together."""
+
+    rows: int
+    tokens: int  # estimated
+    bytes: int
+
+
+class LongRow(NamedTuple):
+    tokens: int  # estimated
+    row: int
+
+
+class Source(msgspec.Struct):
     """What a survey found in one input."""
 
     name: str
@@ -51,12 +66,12 @@ class Source:
     storage: str  # whole, row groups, or staged
     stage: str = ""  # the name of its staged pieces
     schema: str = ""
-    pieces: list[list[int]] = field(default_factory=list)  # [rows, estimated tokens, bytes]
-    long_rows: list[list[int]] = field(default_factory=list)  # [estimated tokens, row]
+    pieces: list[Piece] = []
+    long_rows: list[LongRow] = []
 
     @property
     def rows(self) -> int:
-        return sum(piece[0] for piece in self.pieces)
+        return sum(piece.rows for piece in self.pieces)
 
 
 class Slice(NamedTuple):
@@ -69,6 +84,10 @@ class Slice(NamedTuple):
     origin: int
     start: int
     stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -93,6 +112,14 @@ def content_hash(file: InputFile, reading: Reading) -> str:
             with file.location.open() as raw:
                 while block := raw.read_buffer(1 << 20):
                     total.update(block)
+    return total.hexdigest()
+
+
+def format_1_hash(file: InputFile, reading: Reading) -> str:
+    """Of rows in memory, as a manifest of format 1 knows them."""
+    total = hashlib.sha256()
+    for table, _ in read_pieces(file, reading):
+        total.update(repr(table.to_pydict()).encode())
     return total.hexdigest()
 
 
@@ -121,33 +148,42 @@ def _check_size_and_time(file: InputFile) -> None:
 
 
 class Corpus:
-    def __init__(self, reading: Reading, staging: Location) -> None:
-        self.reading, self.staging = reading, staging
-        self._last: tuple[object, pa.Table] | None = None
+    def __init__(self, reading: Reading, staging: Location, version: int) -> None:
+        """Pieces that another `version` staged are not used, since its readers may differ."""
+        self.reading = reading
+        self.staging = staging
+        self.version = version
+        # Neighbouring shards often share a piece, so the last one is kept.
+        self._last_key: tuple[str, int] | None = None
+        self._last_piece = pa.table({})
 
-    def survey(self, file: InputFile, sizing: Sizing, limit: int | None = None) -> Source:
+    def survey(
+        self, file: InputFile, sizing: Sizing, limit: int | None = None, stage: str | None = None
+    ) -> Source:
+        """Hash and measure a file, and stage it if need be: under the name `stage`, if given."""
         # A trial on the first rows of a huge file should not wait for the hash of all of it.
-        trial = limit is not None and file.location and file.size > _LARGEST_HASHED_IN_TRIAL
-        sha256 = f"{file.size}-{file.modified}" if trial else content_hash(file, self.reading)
-        stage = digest([file.name, sha256, asdict(self.reading), sizing, limit])
-        source = Source(
-            file.name, file.size, file.modified, sha256, self._storage(file, limit), stage
-        )
+        is_trial = limit is not None and file.location and file.size > _LARGEST_HASHED_IN_TRIAL
+        sha256 = f"{file.size}-{file.modified}" if is_trial else content_hash(file, self.reading)
+        if stage is None:
+            how = [asdict(self.reading), sizing, limit, self.version]
+            stage = digest([file.name, sha256, how])
+        storage = self._storage(file, limit)
 
         def tables() -> Iterator[pa.Table]:
-            if source.storage == "row groups":
+            if storage == "row groups":
                 yield from read_row_groups(file, self.reading)
             else:
                 pieces = (table for table, _ in read_pieces(file, self.reading))
                 yield from _first_rows(pieces, limit)
             _check_size_and_time(file)
             # Staged rows are never compared with the file again, and its time can be put back.
-            hashed_and_staged = file.location and not trial and source.storage == "staged"
+            hashed_and_staged = file.location and not is_trial and storage == "staged"
             if hashed_and_staged and content_hash(file, self.reading) != sha256:
                 raise changed_input(file.name)
 
+        source = Source(file.name, file.size, file.modified, sha256, storage, stage)
         measured = self.stage(source, tables(), sizing, file)
-        return replace(measured, size=file.size, modified=file.modified)
+        return msgspec.structs.replace(measured, size=file.size, modified=file.modified)
 
     def stage(
         self,
@@ -157,38 +193,32 @@ class Corpus:
         file: InputFile | None = None,
     ) -> Source:
         """Measure the pieces and, if `source` is staged, write them and then their record."""
-        staged = source.storage == "staged"
-        if staged:
-            if earlier := self.staged(source.stage):
+        is_staged = source.storage == "staged"
+        if is_staged:
+            earlier = self.staged(source.stage)
+            if earlier and earlier.sha256 == source.sha256:
                 return earlier
             self._record(source.stage).delete()
+        content = Reading(self.reading.column, input_type=self.reading.input_type)
         schema = pa.schema([])
         rows = 0
         for index, table in enumerate(tables):
-            if staged:
+            if is_staged:
                 write_checked(self._piece(source.stage, index), _as_arrow_stream(table))
             tokens = estimate_tokens(table, self.reading)
-            long = [
-                [int(tokens[row]), rows + int(row)]
-                for row in (tokens > sizing.long_tokens).nonzero()[0]
-            ]
-            source.long_rows = heapq.nlargest(_LONG_ROWS_NOTED, source.long_rows + long)
-            source.pieces.append(
-                [len(table), int(tokens.clip(max=sizing.most_tokens).sum()), table.nbytes]
-            )
-            if file and self.reading.column in table.column_names:
-                check_columns(
-                    file,
-                    table.schema,
-                    Reading(self.reading.column, input_type=self.reading.input_type),
-                )
+            long_rows = source.long_rows + _long_rows(tokens, sizing, rows)
+            source.long_rows = heapq.nlargest(_LONG_ROWS_NOTED, long_rows)
+            cost = int(tokens.clip(max=sizing.most_tokens).sum())
+            source.pieces.append(Piece(len(table), cost, table.nbytes))
+            if file and content.column in table.column_names:
+                check_columns(file, table.schema, content)
             schema = unify([schema, table.schema])
             rows += len(table)
         if file and rows:
             check_columns(file, schema, self.reading)
         source.schema = encode_schema(schema)
-        if staged:
-            write_checked(self._record(source.stage), json.dumps(asdict(source)).encode())
+        if is_staged:
+            write_checked(self._record(source.stage), to_json(source))
         return source
 
     def staged(self, stage: str) -> Source | None:
@@ -196,15 +226,16 @@ class Corpus:
         record = read_checked(self._record(stage))
         if record is None:
             return None
-        source = Source(**json.loads(record))
+        source = from_json(record, Source)
         pieces = (self._piece(stage, index) for index in range(len(source.pieces)))
         return source if all(map(read_checked, pieces)) else None
 
     def read(self, part: Slice) -> pa.Table:
         key = (part.stage, part.piece)
-        if self._last is None or self._last[0] != key:  # neighbouring shards often share a piece
-            self._last = key, self._read_piece(part)
-        return self._last[1].slice(part.start - part.origin, part.stop - part.start)
+        if key != self._last_key:
+            self._last_piece = self._read_piece(part)
+            self._last_key = key
+        return self._last_piece.slice(part.start - part.origin, part.rows)
 
     def _read_piece(self, part: Slice) -> pa.Table:
         if part.storage == "staged":
@@ -236,6 +267,11 @@ class Corpus:
         return "whole" if is_small(file, self.reading) else "staged"
 
 
+def _long_rows(tokens: np.ndarray, sizing: Sizing, first_row: int) -> list[LongRow]:
+    rows = np.flatnonzero(tokens > sizing.long_tokens).tolist()
+    return [LongRow(int(tokens[row]), first_row + row) for row in rows]
+
+
 def _as_arrow_stream(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
@@ -245,7 +281,11 @@ def _as_arrow_stream(table: pa.Table) -> bytes:
 
 
 def _first_rows(tables: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:
+    if limit is None:
+        yield from tables
+        return
     for table in tables:
-        yield table if limit is None else table.slice(0, limit)
-        if limit is not None and (limit := limit - len(table)) <= 0:
+        yield table.slice(0, limit)
+        limit -= len(table)
+        if limit <= 0:
             return

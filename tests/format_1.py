@@ -1,0 +1,53 @@
+"""The jobs in fixtures/format-1-jobs, which both the release that made them and this one run."""
+
+from pathlib import Path
+
+TINY = Path(__file__).resolve().parent / "fixtures/tiny"
+ROWS = ["fig", "an owl", "two elk"]
+LINES = [
+    "The owl sat in the old oak.",
+    "Two elk crossed the river at dawn, and one came back.",
+    "Figs ripen late in the north.",
+    "A heron stood in the reeds.",
+    "Rain fell on the hills all night.",
+    "The mill has not turned for years.",
+]
+JOINED = {"protocol": "hf", "context": 16}
+BY_LINE = {"text_unit": "line"}
+
+# By the output's name: the task, its rows or its file in inputs/, its models, and its options.
+CASES = {
+    "folder": ("embed", ROWS, "bert.gguf", {"prompt": "doc: "}),
+    "file.parquet": ("embed", "a.jsonl.gz", "bert.gguf", {"long": "chunk", "max_tokens": 12}),
+    "file.jsonl": ("embed", "a.jsonl.gz", "bert.gguf", {"dtype": "float16"}),
+    "file.npy": ("embed", "a.jsonl.gz", "bert.gguf", {"dtype": "int8", "fill": 0}),
+    "stopped": ("embed", "a.jsonl.gz", "bert.gguf", {}),
+    "converted": ("embed", "a.txt", "bert", {}),
+    "partitioned": ("embed", "split", "bert.gguf", {}),
+    "joined": ("perplexity", "a.txt", "llama.gguf", JOINED),
+    "stopped-joined": ("perplexity", "a.txt", "llama.gguf", JOINED),
+    "scored": ("perplexity", "a.txt", "llama.gguf", BY_LINE),
+    "reranked": ("rerank", "pairs.jsonl", "bert-reranker", {"query_column": "query"}),
+    "instructed": (
+        "rerank",
+        "pairs.jsonl",
+        "qwen3-reranker.gguf",
+        {"query_column": "query", "prompt": "Find birds"},
+    ),
+    "compared": ("compare", "a.txt", ["bert.gguf", "bert"], {}),
+    # A later release mended the results of these.
+    "tools": ("perplexity", "tools.jsonl", "llama.gguf", {"column": "messages"}),
+    "calls": ("perplexity", "calls.jsonl", "llama.gguf", {"column": "messages"}),
+    "bytes": ("embed", "bytes.parquet", "bert.gguf", {}),
+}
+
+
+def run(tokenmill, name, jobs, output=None, **changes):
+    """Run that case on the inputs in the folder `jobs`."""
+    task, data, models, options = CASES[name]
+    if isinstance(data, str):
+        data = jobs / "inputs" / data
+    data = changes.pop("data", data)
+    models = TINY / models if isinstance(models, str) else [TINY / model for model in models]
+    options = {"shard_rows": 2} | options | changes
+    return getattr(tokenmill, task)(data, models, output or jobs / name, **options)
