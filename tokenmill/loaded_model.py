@@ -14,7 +14,7 @@ from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.io.source.memory import read_memory
-from tokenmill.io.source.readers import tidied
+from tokenmill.io.source.pieces import tidied
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.values import as_chat, column_values, row_values
 from tokenmill.job.job import make_job

@@ -15,7 +15,7 @@ from support import BERT, GPT2, LLAMA, SAMPLE, cli, texts, vectors, write_lines
 
 import tokenmill
 from tokenmill import JobError, RequestError
-from tokenmill.io.source import corpus, readers
+from tokenmill.io.source import corpus, pieces
 from tokenmill.io.source.formats import columnar
 
 ROWS = ["plain", 'a, "quoted"; one', "caf\u00e9 \u2028 雪", "tab-free | bar", "007"]
@@ -89,7 +89,7 @@ FILES = {
 @pytest.mark.parametrize("staged", [False, True])
 def test_every_format_gives_the_same_rows(tmp_path, monkeypatch, name, staged):
     if staged:
-        monkeypatch.setattr(readers, "_SMALL_FILE", 0)
+        monkeypatch.setattr(pieces, "_SMALL_FILE", 0)
         monkeypatch.setattr(columnar, "_LARGEST_ROW_GROUP", 0)
     (path := tmp_path / name).write_bytes(FILES[name])
     table = embed(path, shard_rows=3)

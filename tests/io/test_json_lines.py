@@ -13,9 +13,9 @@ from tokenmill import RequestError
 from tokenmill.io.location import Location
 from tokenmill.io.source.formats.json_values import read_json
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.io.source.readers import read_pieces
+from tokenmill.io.source.loose_rows import table_of_rows
+from tokenmill.io.source.pieces import read_pieces
 from tokenmill.io.source.reading import UNREADABLE, Reading
-from tokenmill.io.source.records import table_of_rows
 
 READING = Reading(column="text", input_type="text")
 NUMBERS = [

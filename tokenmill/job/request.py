@@ -18,7 +18,7 @@ from tokenmill.io.source.discovery import Inputs, find_inputs
 from tokenmill.io.source.formats.delimited import DIALECT
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.memory import as_paths, read_memory
-from tokenmill.io.source.readers import format_of
+from tokenmill.io.source.pieces import format_of
 from tokenmill.io.source.reading import Reading
 from tokenmill.job.job import Job, make_job
 from tokenmill.options import Options, flag

@@ -14,7 +14,7 @@ import pyarrow as pa
 from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.source.corpus import Piece, Slice, Source, encode_schema
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.io.source.readers import read_pieces
+from tokenmill.io.source.pieces import read_pieces
 from tokenmill.io.source.reading import UNREADABLE
 from tokenmill.io.source.schemas import conform, unify
 from tokenmill.io.source.values import estimate_tokens

@@ -15,8 +15,8 @@ from tokenmill.core.backends import open_backend
 from tokenmill.core.backends.base import Backend
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
+from tokenmill.io.source.loose_rows import as_text
 from tokenmill.io.source.reading import Reading
-from tokenmill.io.source.records import as_text
 from tokenmill.tasks.agreement import allowed_error
 from tokenmill.tasks.presentation import Excerpt, Presentation
 from tokenmill.tasks.resolve import Resolved

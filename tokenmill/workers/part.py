@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import NULL
-from tokenmill.io.source.records import as_text
+from tokenmill.io.source.loose_rows import as_text
 from tokenmill.tasks.base import Task
 from tokenmill.tasks.results import CHUNK_TEXT, PARENT, numbers
 from tokenmill.tasks.totals import Totals

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tokenmill.errors import RequestError
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.kinds import CONTENT_KINDS, kind_of_field
-from tokenmill.io.source.readers import format_of, read_pieces
+from tokenmill.io.source.pieces import format_of, read_pieces
 from tokenmill.io.source.reading import TOOLS, UNREADABLE, Reading, folded, match_column
 
 _FILES_PEEKED = 16

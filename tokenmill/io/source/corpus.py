@@ -22,7 +22,7 @@ from tokenmill.io.location import Location
 from tokenmill.io.python_values import python_values
 from tokenmill.io.source.columns import check_columns
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.io.source.readers import (
+from tokenmill.io.source.pieces import (
     has_small_row_groups,
     is_small,
     read_pieces,

@@ -9,8 +9,8 @@ import pyarrow as pa
 from tokenmill.errors import RequestError
 from tokenmill.io.source.columns import settle_reading
 from tokenmill.io.source.inputs import InputFile, kind_of
+from tokenmill.io.source.loose_rows import table_of_columns, table_of_rows
 from tokenmill.io.source.reading import UNREADABLE, Reading
-from tokenmill.io.source.records import table_of_columns, table_of_rows
 
 
 class Paths(tuple[str, ...]):

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from tokenmill.io.source.kinds import is_list
+from tokenmill.io.source.loose_rows import as_text
 from tokenmill.io.source.reading import UNREADABLE
-from tokenmill.io.source.records import as_text
 
 # In a field's metadata: it holds an integer that no float does, or a time that nanoseconds cannot.
 _EXTREME = b"tokenmill.extreme"

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.errors import RequestError, RowError
-from tokenmill.io.source.readers import tidied
+from tokenmill.io.source.pieces import tidied
 from tokenmill.io.source.reading import Reading
 from tokenmill.tasks.perplexity.passages import Passage
 from tokenmill.tasks.perplexity.settings import ScoreSettings

@@ -15,8 +15,8 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from tokenmill.io.source.formats.decoding import batched, lines_of
+from tokenmill.io.source.loose_rows import table_of_columns
 from tokenmill.io.source.reading import MAX_ROW_BYTES, Reading, match_column
-from tokenmill.io.source.records import table_of_columns
 
 DIALECT = b"tokenmill.dialect"  # in a schema's metadata: JSON of the delimiter and the quote
 _DELIMITERS = ",\t;|"

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
 from tokenmill.io.source.kinds import kind_of_value
+from tokenmill.io.source.loose_rows import table_of_rows
 from tokenmill.io.source.reading import Reading, match_column
-from tokenmill.io.source.records import table_of_rows
 
 _BLOCK = 1 << 16
 _LONGEST_WORD = 16  # such as -Infinity or an escape, which the end of a block may cut

@@ -7,8 +7,8 @@ from typing import TextIO
 import pyarrow as pa
 
 from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
+from tokenmill.io.source.loose_rows import table_of_columns
 from tokenmill.io.source.reading import MAX_ROW_BYTES, PIECE_BYTES, Reading
-from tokenmill.io.source.records import table_of_columns
 
 
 def read_text(file: TextIO, reading: Reading) -> Iterator[pa.Table]:

@@ -11,8 +11,8 @@ from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io.source.formats import columnar, delimited, json_values, plain_text
 from tokenmill.io.source.formats.decoding import ZstdError, open_text
 from tokenmill.io.source.inputs import InputFile, kind_of
+from tokenmill.io.source.loose_rows import as_text
 from tokenmill.io.source.reading import UNREADABLE, Reading, match_column
-from tokenmill.io.source.records import as_text
 from tokenmill.io.source.schemas import marked_if_extreme
 from tokenmill.options import TEXT_FORMATS
 
