@@ -297,6 +297,11 @@ def test_a_single_file_that_differs_is_replaced_by_a_whole_one(jobs, monkeypatch
     assert read_status(out)["state"] == "done"
 
 
+def test_workers_on_ray_audit_parts(jobs):
+    summary = run(jobs, "folder", workers=1)
+    assert (summary.workers, summary.arithmetic_versions) == (1, {OLD: 2})
+
+
 def test_a_fragile_row_is_always_in_the_sample(tmp_path, monkeypatch):
     rows = [f"{line} {number}" for number in range(4) for line in format_1.LINES]
     rows[5] = "owl " * 12
