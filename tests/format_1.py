@@ -1,5 +1,7 @@
 """The jobs in fixtures/format-1-jobs, which both the release that made them and this one run."""
 
+import json
+import shutil
 from pathlib import Path
 
 TINY = Path(__file__).resolve().parent / "fixtures/tiny"
@@ -38,8 +40,31 @@ CASES = {
     # A later release mended the results of these.
     "tools": ("perplexity", "tools.jsonl", "llama.gguf", {"column": "messages"}),
     "calls": ("perplexity", "calls.jsonl", "llama.gguf", {"column": "messages"}),
+    "cut": ("embed", "a.txt", "cut", {}),
+    "prompted": ("rerank", "pairs.jsonl", "prompted", {"query_column": "query"}),
     "bytes": ("embed", "bytes.parquet", "bert.gguf", {}),
 }
+
+# Copies of tiny models, with these sentence-transformers settings.
+VARIANTS = {
+    "cut": ("bert", {"truncate_dim": 16}),
+    "prompted": ("bert-reranker", {"prompts": {"query": "find: "}, "default_prompt_name": "query"}),
+}
+
+
+def model_path(name, jobs):
+    if name not in VARIANTS:
+        return TINY / name
+    original, settings = VARIANTS[name]
+    folder = jobs / "models" / name
+    if not folder.exists():
+        shutil.copytree(TINY / original, folder)
+        (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+        modules = folder / "modules.json"
+        if not modules.exists():
+            only = {"path": "", "type": "sentence_transformers.models.Transformer"}
+            modules.write_text(json.dumps([only]))
+    return folder
 
 
 def run(tokenmill, name, jobs, output=None, **changes):
@@ -48,6 +73,9 @@ def run(tokenmill, name, jobs, output=None, **changes):
     if isinstance(data, str):
         data = jobs / "inputs" / data
     data = changes.pop("data", data)
-    models = TINY / models if isinstance(models, str) else [TINY / model for model in models]
+    if isinstance(models, str):
+        models = model_path(models, jobs)
+    else:
+        models = [model_path(model, jobs) for model in models]
     options = {"shard_rows": 2} | options | changes
     return getattr(tokenmill, task)(data, models, output or jobs / name, **options)

@@ -23,7 +23,7 @@ from tokenmill.workers.worker import Worker
 
 OLD = "2"
 NEW = str(ARITHMETIC_VERSION)
-MENDED = ("tools", "calls", "bytes")
+MENDED = ("tools", "calls", "bytes", "cut", "prompted")
 STILL_RIGHT = [name for name in format_1.CASES if name not in MENDED and "stopped" not in name]
 
 
@@ -220,6 +220,19 @@ def test_only_the_part_that_a_mend_changed_is_computed_again(jobs, monkeypatch, 
     assert summary.arithmetic_versions == {OLD: len(before) - 1, NEW: 1}
     assert stored_bytes(jobs / name)[0] == before[0]
     assert summary.table[2:4] == fresh(jobs, name)[2:4]
+
+
+def test_a_default_prompt_that_was_ignored_is_followed_now(jobs):
+    summary = run(jobs, "prompted")
+    assert (summary.shards_outdated, summary.arithmetic_versions) == (3, {NEW: 3})
+    assert summary.table == fresh(jobs, "prompted")
+    assert run(jobs, "prompted").shards_reused == 3
+
+
+def test_vectors_that_were_normalised_after_a_truncate_dim_need_the_option(jobs):
+    with pytest.raises(RequestError, match=r"--normalize was True, not False \(from the model"):
+        run(jobs, "cut")
+    assert run(jobs, "cut", normalize=True).arithmetic_versions == {OLD: 3}
 
 
 def test_an_input_with_other_columns_today_is_computed_again_whole(jobs, monkeypatch, caplog):
