@@ -70,7 +70,9 @@ def _parabolas(function: Callable[[float], float]) -> tuple[tuple[float, ...], .
     for piece in range(_PIECES - 1):
         low = max(0, piece - 0.5) * _PIECE_SPACING
         high = (piece + 0.5) * _PIECE_SPACING
-        a, b, c = (low + (high - low) * point for point in (0.067, 0.5, 0.933))
+        a = low + (high - low) * 0.067
+        b = low + (high - low) * 0.5
+        c = low + (high - low) * 0.933
         left_slope = (function(b) - function(a)) / (b - a)
         right_slope = (function(c) - function(b)) / (c - b)
         quadratic = (right_slope - left_slope) / (c - a)
