@@ -219,7 +219,7 @@ def test_only_the_part_that_a_mend_changed_is_computed_again(jobs, monkeypatch, 
     summary = run(jobs, name)
     assert summary.arithmetic_versions == {OLD: len(before) - 1, NEW: 1}
     assert stored_bytes(jobs / name)[0] == before[0]
-    assert summary.table[2:4] == fresh(jobs, name)[2:4]
+    assert summary.table[2:4] == fresh(jobs, name, precision=summary.precision)[2:4]
 
 
 def test_a_default_prompt_that_was_ignored_is_followed_now(jobs):
@@ -270,7 +270,7 @@ def test_the_audit_finds_each_kind_of_difference(jobs, column, change, outdated)
     summary = run(jobs, "converted")
     assert (summary.shards_outdated, summary.shards_reused) == (outdated, 3 - outdated)
     assert f"{outdated} shards of an earlier release were computed again" in str(summary)
-    assert summary.table[2:4] == fresh(jobs, "converted")[2:4]
+    assert summary.table[2:4] == fresh(jobs, "converted", precision=summary.precision)[2:4]
 
 
 def test_damage_is_found_by_the_audit_and_then_by_a_checksum(jobs):
