@@ -30,7 +30,8 @@ def pooled_positions(ids: np.ndarray, pooling: str, skipped: int = 0) -> Tokens:
 
 class Pooled(NamedTuple):
     vectors: np.ndarray  # [sequence, width]
-    noise: np.ndarray  # [sequence]: proportional to the expected square of a vector's error
+    # [sequence]: proportional to the expected square of a vector's error. Empty if not measured.
+    noise: np.ndarray
 
     def cancellation(self, dimensions: int | None) -> np.ndarray:
         """Large where long token vectors pool to a short one, which their errors then turn far."""
@@ -47,6 +48,7 @@ class Pooler:
     model: Transformer
     pooling: str
     head: Sequence[Dense]
+    measures_noise: bool  # which takes another pass over the tokens' vectors
 
     def run(self, sequences: Sequence[Tokens], bits: Bits) -> Pooled:
         vectors, noises = zip(*self.backend.map(sequences, self._work, bits), strict=True)
@@ -54,9 +56,11 @@ class Pooler:
 
     def _work(self, ops: Ops[Activations], batch: Batch, _: slice) -> Pooled:
         x = self.model.forward(ops, batch)
-        # Tokens' errors are partly shared, so their mean's square falls only as the root of this.
-        tokens = batch.bounds[:, 1] - batch.bounds[:, 0]
-        noise = ops.mean_squares(x, batch) / np.sqrt(tokens)
+        noise = np.zeros(0)
+        if self.measures_noise:
+            # Tokens' errors are partly shared, so their mean's square falls as the root of this.
+            tokens = batch.bounds[:, 1] - batch.bounds[:, 0]
+            noise = ops.mean_squares(x, batch) / np.sqrt(tokens)
         if self.pooling in ("mean", "max"):
             x = ops.pool(x, batch, largest=self.pooling == "max")
         return Pooled(_apply_head(ops, x, self.model, self.head), noise)
@@ -76,7 +80,8 @@ def pool(
     if pooling == "none":
         return _unpooled(backend, model, sequences, head)
     arithmetic = backend.arithmetic
-    pooler = Pooler(backend, model, pooling, head)
+    has_limit = arithmetic.most_cancellation is not None
+    pooler = Pooler(backend, model, pooling, head, measures_noise=has_limit)
     vectors = np.empty((len(sequences), _width(model, head)), np.float32)
 
     def compute(rows: list[int], bits: Bits) -> Pooled:

@@ -38,7 +38,8 @@ def with_row_limits(chosen: Arithmetic, check: EmbeddingCheck) -> Arithmetic:
     backend = check.backend
     backend.use([chosen])
     model = backend.models[0]
-    pooler = Pooler(backend, model.transformer, check.pooling, model.transformer.dense)
+    transformer = model.transformer
+    pooler = Pooler(backend, transformer, check.pooling, transformer.dense, measures_noise=True)
     limited = replace(
         chosen,
         longest=_longest_accurate(pooler, model, check),
