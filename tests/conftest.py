@@ -7,6 +7,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
 
 
+def pytest_xdist_auto_num_workers(config):
+    """The whole suite runs in two processes, and files that are named run in this one."""
+    return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else 2
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Tests leave the user's cache alone, unless TOKENMILL_CACHE names one to reuse."""
