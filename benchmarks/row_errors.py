@@ -9,7 +9,7 @@ errors of another CPU's choices, though not their speed.
 import argparse
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.cpu.backend import CpuBackend
 from tokenmill.core.backends.cpu.kernels import target
 from tokenmill.core.inference.pooling import cosines
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
 
 ENCODERS = (MINILM, "sentence-transformers/all-mpnet-base-v2", "google-bert/bert-base-uncased")
 DECODERS = (SMOLLM, GPT2)
@@ -40,9 +40,9 @@ def count_tokens_computed() -> None:
     uncounted = CpuBackend.map
 
     def counted(
-        backend: CpuBackend, sequences: Sequence[Tokens], work: Any, bits: Bits = Bits.CHOSEN
+        backend: CpuBackend, sequences: Sequences, work: Any, bits: Bits = Bits.CHOSEN
     ) -> Any:
-        TOKENS_COMPUTED[bits] += sum(len(sequence.ids) for sequence in sequences)
+        TOKENS_COMPUTED[bits] += len(sequences.ids)
         return uncounted(backend, sequences, work, bits)
 
     CpuBackend.map = counted

@@ -14,7 +14,8 @@ from tokenmill.core.arithmetic import Arithmetic, Bits
 from tokenmill.core.backends.cpu.backend import CpuBackend
 from tokenmill.core.backends.reference import ReferenceBackend
 from tokenmill.core.checkpoint.model_file import open_model
-from tokenmill.core.inference.pooling import pooled_positions, token_vectors
+from tokenmill.core.inference.pooling import token_vectors
+from tokenmill.core.models.batch import Sequences
 
 FOLDERS = sorted(p.name for p in TINY.iterdir() if p.is_dir() and not p.name.endswith("reranker"))
 SOURCES = FOLDERS + [
@@ -26,9 +27,9 @@ DECODERS = [s for s in SOURCES if "long_logprobs" in expected(s.removesuffix(".g
 def hidden_states(source, rows, precision, backend=CpuBackend):
     """Before any dense layer, which `embed` would apply."""
     model = open_model(source)
-    sequences = [pooled_positions(ids, "none") for ids in rows]
+    sequences = Sequences.of(rows)
     opened = backend([model], [Arithmetic(precision)], 1)
-    return np.vstack(token_vectors(opened, model.transformer, sequences, [], Bits.CHOSEN))
+    return token_vectors(opened, model.transformer, sequences, [], Bits.CHOSEN)
 
 
 @pytest.mark.parametrize("backend", [ReferenceBackend, CpuBackend])

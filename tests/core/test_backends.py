@@ -12,7 +12,8 @@ from tokenmill.core.backends.reference import Opaque, ReferenceBackend, Referenc
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.inference.pooling import pool, pooled_positions
 from tokenmill.core.inference.scoring import measure_windows
-from tokenmill.core.models.batch import Batch
+from tokenmill.core.models.batch import Batch, Sequences
+from tokenmill.core.ragged import Ragged
 
 MODELS = sorted(path.name for path in TINY.iterdir() if path.is_dir())
 DECODERS = [name for name in MODELS if "long_logprobs" in expected(name)]
@@ -25,14 +26,14 @@ def random_rows(model):
 
 def pooled(backend, pooling):
     transformer = backend.transformers[0]
-    sequences = [pooled_positions(ids, pooling) for ids in random_rows(backend.models[0])]
+    sequences = pooled_positions(Sequences.of(random_rows(backend.models[0])), pooling)
     head = transformer.classifier or transformer.dense
     return pool(backend, transformer, sequences, pooling, head)
 
 
 def measured(backend):
-    windows = [(ids, len(ids) // 2) for ids in random_rows(backend.models[0])]
-    return np.concatenate(measure_windows(backend, windows))
+    windows = Ragged.of(random_rows(backend.models[0]))
+    return measure_windows(backend, windows, windows.lengths // 2)
 
 
 def opened(backend, *sources):
@@ -49,8 +50,8 @@ def test_pooled_vectors_and_heads_equal_the_references(name, pooling):
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_the_references_nll_is_the_originals(name):
-    ids = expected(name)["long_ids"]
-    (found,) = measure_windows(opened(ReferenceBackend, TINY / name), [(ids, len(ids) - 1)])
+    window = Ragged.of([expected(name)["long_ids"]])
+    found = measure_windows(opened(ReferenceBackend, TINY / name), window, window.lengths - 1)
     np.testing.assert_allclose(-found.ravel(), expected(name)["long_logprobs"], atol=1e-4)
 
 

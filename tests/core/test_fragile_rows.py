@@ -14,7 +14,8 @@ from tokenmill.core.backends.cpu.kernels import target
 from tokenmill.core.backends.cpu.kernels.repetition import measure_repetition
 from tokenmill.core.backends.cpu.loading import ModelWeights
 from tokenmill.core.checkpoint.model_file import open_model
-from tokenmill.core.inference.pooling import pool, pooled_positions
+from tokenmill.core.inference.pooling import pool
+from tokenmill.core.models.batch import Sequences
 from tokenmill.core.precision import row_limits
 from tokenmill.core.precision.checks import EmbeddingCheck
 
@@ -35,7 +36,7 @@ def same_rows(found, expected):
 
 def pooled(arithmetic, rows):
     model = open_model(BERT)
-    sequences = [pooled_positions(np.array(ids), "mean") for ids in rows]
+    sequences = Sequences.of([np.array(ids) for ids in rows])
     return pool(CpuBackend([model], [arithmetic], 1), model.transformer, sequences, "mean", [])
 
 
@@ -160,4 +161,4 @@ def test_auto_is_checked_at_the_jobs_token_limit(tmp_path, monkeypatch, accurate
 def test_arithmetic_that_was_stored_without_row_limits_has_none():
     stored = {"precision": "fast", "kept_high": [], "narrowed": ["a"], "accuracy": None}
     assert Arithmetic.from_dict(stored) == Arithmetic("fast", narrowed=("a",))
-    assert Arithmetic.from_dict(stored).allows_length(100_000)
+    assert Arithmetic.from_dict(stored).longest is None

@@ -22,7 +22,7 @@ from tokenmill.core.backends.cpu.ops import CpuOps
 from tokenmill.core.backends.cpu.packing import Conditioning, PackedMatrix, read_rows
 from tokenmill.core.backends.cpu.scratch import Scratch
 from tokenmill.core.gguf_file import GGUFFile, Tensor
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.parts import UNLIMITED, Heads, padded
 from tokenmill.core.models.weights import Weights
 
@@ -193,7 +193,7 @@ def slow_attention(qkv, heads):
 
 def attend(rows, heads, format, source_format=None):
     ops = CpuOps({"qkv": SimpleNamespace(format=source_format)}, format)
-    batch = Batch([Tokens(np.zeros(len(row), int), 0, len(row)) for row in rows])
+    batch = Batch(Sequences.of([np.zeros(len(row), int) for row in rows]))
     found = ops.attend(np.vstack(rows), "qkv", heads, batch, wanted_only=False)
     return found[:, : heads.count * heads.size].copy()
 

@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.inference.pooling import pool, pooled_positions
+from tokenmill.core.inference.pooling import pool
+from tokenmill.core.models.batch import Sequences
 from tokenmill.errors import RowError
 from tokenmill.options import Options, option
 from tokenmill.tasks.agreement import within
@@ -69,7 +70,7 @@ class NormTask(Task):
         return prepared
 
     def run(self, prepared):
-        sequences = [pooled_positions(ids, "mean") for ids in prepared.ids.values()]
+        sequences = Sequences.of(list(prepared.ids.values()))
         return pool(self.backend, self.backend.transformers[0], sequences, "mean", [])
 
     def finish(self, prepared, outputs):

@@ -35,9 +35,6 @@ class Arithmetic:
     def uses_bytes(self) -> bool:
         return self.precision in ("fast", "mixed")
 
-    def allows_length(self, tokens: int) -> bool:
-        return tokens >= self.shortest and (self.longest is None or tokens <= self.longest)
-
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Arithmetic":
         fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}

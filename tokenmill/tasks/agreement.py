@@ -1,7 +1,6 @@
 """How far two computations of one result may differ, as on two kinds of CPU or in two versions."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,10 +27,6 @@ def within(a: np.ndarray, b: np.ndarray, error: float | np.ndarray) -> bool:
     return bool((close | both_null).all())
 
 
-def rows_with_more_bits(routes: dict[Bits, list[int]], rows: Sequence[int]) -> list[int]:
-    """`routes` holds indices of sequences, and `rows` the row that each sequence is of."""
-    found: set[int] = set()
-    for bits, indices in routes.items():
-        if bits != Bits.CHOSEN:
-            found.update(rows[index] for index in indices)
-    return sorted(found)
+def rows_with_more_bits(routes: dict[Bits, np.ndarray], rows: np.ndarray) -> list[int]:
+    """`rows` holds the row that each routed sequence is of."""
+    return np.unique(rows[~routes[Bits.CHOSEN]]).tolist()

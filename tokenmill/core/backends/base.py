@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tokenmill.core.arithmetic import Arithmetic, Bits
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.ops import Ops
 
 Result = TypeVar("Result")
@@ -22,6 +22,9 @@ class CheapFormats(NamedTuple):
 
 
 class Backend(ABC):
+    # The fewest tokens that keep it busy in one call of `map`. Workers size their slices by it.
+    tokens_at_once = 0
+
     def __init__(
         self, models: Sequence[ModelFile], arithmetic: Sequence[Arithmetic], threads: int
     ) -> None:
@@ -49,7 +52,7 @@ class Backend(ABC):
         return False
 
     def map(
-        self, sequences: Sequence[Tokens], work: Work[Result], bits: Bits = Bits.CHOSEN
+        self, sequences: Sequences, work: Work[Result], bits: Bits = Bits.CHOSEN
     ) -> list[Result]:
         """Call `work` on consecutive batches, and return its results in order."""
         if not sequences:
@@ -60,7 +63,7 @@ class Backend(ABC):
         return results
 
     @abstractmethod
-    def _map(self, sequences: Sequence[Tokens], work: Work[Result], bits: Bits) -> list[Result]:
+    def _map(self, sequences: Sequences, work: Work[Result], bits: Bits) -> list[Result]:
         """Several threads may call this at once. A row's bits must not depend on its batch."""
 
     def _check_models_unchanged(self) -> None:

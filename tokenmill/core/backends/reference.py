@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend, Result, Work
 from tokenmill.core.gguf_file import Tensor
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.ops import KL, NLL, SAME_TOP
 from tokenmill.core.models.parts import Heads, InputEmbedding, LanguageHead, Matrix, Mixture, Norm
 from tokenmill.core.shapes import BLOCK
@@ -183,5 +183,5 @@ class ReferenceOps:
 class ReferenceBackend(Backend):
     """It has one number format, and runs all sequences as one batch."""
 
-    def _map(self, sequences: Sequence[Tokens], work: Work[Result], bits: Bits) -> list[Result]:
+    def _map(self, sequences: Sequences, work: Work[Result], bits: Bits) -> list[Result]:
         return [work(ReferenceOps(), Batch(sequences), slice(0, len(sequences)))]

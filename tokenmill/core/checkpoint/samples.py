@@ -5,7 +5,7 @@ from importlib import resources
 import numpy as np
 
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
 from tokenmill.core.text.special import special_from_gguf
 from tokenmill.errors import RequestError
 
@@ -17,13 +17,13 @@ def sample_texts(name: str = "sample") -> list[str]:
     return path.read_text("utf-8").splitlines()
 
 
-def sample_tokens(model: ModelFile, held_out: bool, max_tokens: int = _LONGEST) -> list[Tokens]:
+def sample_tokens(model: ModelFile, held_out: bool, max_tokens: int = _LONGEST) -> Sequences:
     """Accuracy is never checked on the texts that calibrated. One long text joins the others."""
     texts = sample_texts("sample" if held_out else "calibration")
     texts.insert(0, " ".join(texts[::-3]))
     limit = min(max_tokens, _LONGEST, model.transformer.context_length)
     rows = [_framed(model, body, limit) for body in _bodies(model, texts) if len(body)]
-    return [Tokens(ids, 0, len(ids)) for ids in rows]
+    return Sequences.of(rows)
 
 
 def long_sample(model: ModelFile, length: int) -> np.ndarray:

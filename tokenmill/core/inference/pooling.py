@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.inference.routing import compute_routed, route
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.inference.routing import compute_routed, route, subset
+from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Dense, Transformer
 
@@ -20,12 +19,14 @@ SHORT_ROW = 8
 _ROWS_IN_CACHE = 64
 
 
-def pooled_positions(ids: np.ndarray, pooling: str, skipped: int = 0) -> Tokens:
-    """`skipped` leading tokens, a prompt's, stay out of the pool."""
-    if pooling == "last":
-        return Tokens(ids, len(ids) - 1, len(ids))
-    first = min(skipped, len(ids) - 1)
-    return Tokens(ids, first, first + 1 if pooling == "cls" else len(ids))
+def pooled_positions(sequences: Sequences, pooling: str, skipped: int = 0) -> Sequences:
+    """With only the positions that are pooled. `skipped` leading tokens, a prompt's, stay out."""
+    lengths = sequences.lengths
+    first = lengths - 1
+    if pooling != "last":
+        first = np.minimum(first, skipped)
+    last = first + 1 if pooling == "cls" else lengths
+    return Sequences(sequences.tokens, first, last, sequences.second_segment)
 
 
 class Pooled(NamedTuple):
@@ -50,8 +51,11 @@ class Pooler:
     head: Sequence[Dense]
     measures_noise: bool  # which takes another pass over the tokens' vectors
 
-    def run(self, sequences: Sequence[Tokens], bits: Bits) -> Pooled:
-        vectors, noises = zip(*self.backend.map(sequences, self._work, bits), strict=True)
+    def run(self, sequences: Sequences, bits: Bits) -> Pooled:
+        batches = self.backend.map(sequences, self._work, bits)
+        if len(batches) == 1:
+            return batches[0]
+        vectors, noises = zip(*batches, strict=True)
         return Pooled(np.concatenate(vectors), np.concatenate(noises))
 
     def _work(self, ops: Ops[Activations], batch: Batch, _: slice) -> Pooled:
@@ -69,7 +73,7 @@ class Pooler:
 def pool(
     backend: Backend,
     model: Transformer,
-    sequences: Sequence[Tokens],
+    sequences: Sequences,
     pooling: str,
     head: Sequence[Dense],
 ) -> np.ndarray:
@@ -77,62 +81,55 @@ def pool(
 
     Each sequence gets the bits that it needs, whatever the others are.
     """
+    if not len(sequences):
+        return np.zeros((0, _width(model, head)), np.float32)
     if pooling == "none":
         return _unpooled(backend, model, sequences, head)
     arithmetic = backend.arithmetic
-    has_limit = arithmetic.most_cancellation is not None
-    pooler = Pooler(backend, model, pooling, head, measures_noise=has_limit)
-    vectors = np.empty((len(sequences), _width(model, head)), np.float32)
-
-    def compute(rows: list[int], bits: Bits) -> Pooled:
-        pooled = pooler.run([sequences[row] for row in rows], bits)
-        vectors[rows] = pooled.vectors
-        return pooled
-
+    limit = arithmetic.most_cancellation
+    pooler = Pooler(backend, model, pooling, head, measures_noise=limit is not None)
+    is_short = sequences.lengths <= SHORT_ROW
     routes = route(arithmetic, sequences)
-    fragile = routes[Bits.SIXTEEN]
-    ordinary = routes[Bits.CHOSEN]
-    is_short = [len(sequence.ids) <= SHORT_ROW for sequence in sequences]
     if arithmetic.narrowed:
-        short = [row for row in ordinary if is_short[row]]
-        ordinary = [row for row in ordinary if not is_short[row]]
-        if short:
-            compute(short, Bits.EIGHT)
-    if ordinary:
-        pooled = compute(ordinary, Bits.CHOSEN)
-        if arithmetic.most_cancellation is not None:
-            cancelled = pooled.cancellation(arithmetic.dimensions) > arithmetic.most_cancellation
-            fragile += [row for row in compress(ordinary, cancelled.tolist()) if not is_short[row]]
-    if fragile:
-        compute(fragile, Bits.SIXTEEN)
-    return vectors
+        routes[Bits.EIGHT] = routes[Bits.CHOSEN] & is_short
+        routes[Bits.CHOSEN] = routes[Bits.CHOSEN] & ~is_short
+
+    def compute(indices: np.ndarray, bits: Bits) -> np.ndarray:
+        pooled = pooler.run(subset(sequences, indices), bits)
+        if bits is Bits.CHOSEN and limit is not None:
+            is_cancelled = pooled.cancellation(arithmetic.dimensions) > limit
+            (again,) = (is_cancelled & ~is_short[indices]).nonzero()
+            if len(again):
+                cancelled = sequences.take(indices[again])
+                pooled.vectors[again] = pooler.run(cancelled, Bits.SIXTEEN).vectors
+        return pooled.vectors.astype(np.float32, copy=False)
+
+    return compute_routed(routes, np.ones(len(sequences), np.int64), compute)
 
 
 def token_vectors(
     backend: Backend,
     model: Transformer,
-    sequences: Sequence[Tokens],
+    sequences: Sequences,
     head: Sequence[Dense],
     bits: Bits,
-) -> list[np.ndarray]:
-    """[token, width] for each sequence, with the weights that `bits` names."""
+) -> np.ndarray:
+    """[token, width] for all the sequences, end to end, with the weights that `bits` names."""
 
-    def work(ops: Ops[Activations], batch: Batch, _: slice) -> list[np.ndarray]:
-        vectors = _apply_head(ops, model.forward(ops, batch), model, head)
-        return np.split(vectors, batch.bounds[1:, 0])
+    def work(ops: Ops[Activations], batch: Batch, _: slice) -> np.ndarray:
+        return _apply_head(ops, model.forward(ops, batch), model, head)
 
-    return [vectors for batch in backend.map(sequences, work, bits) for vectors in batch]
+    return np.concatenate(backend.map(sequences, work, bits))
 
 
 def _unpooled(
-    backend: Backend, model: Transformer, sequences: Sequence[Tokens], head: Sequence[Dense]
+    backend: Backend, model: Transformer, sequences: Sequences, head: Sequence[Dense]
 ) -> np.ndarray:
-    def compute(rows: list[int], bits: Bits) -> list[np.ndarray]:
-        return token_vectors(backend, model, [sequences[row] for row in rows], head, bits)
+    def compute(indices: np.ndarray, bits: Bits) -> np.ndarray:
+        return token_vectors(backend, model, subset(sequences, indices), head, bits)
 
-    nothing = np.zeros((0, _width(model, head)), np.float32)
     routes = route(backend.arithmetic, sequences)
-    return np.concatenate([nothing, *compute_routed(routes, compute)])
+    return compute_routed(routes, sequences.last - sequences.first, compute)
 
 
 def _apply_head(

@@ -1,13 +1,14 @@
 """Find the rows that need more bits from their own tokens, before they are computed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from tokenmill.core.arithmetic import Arithmetic, Bits
 from tokenmill.core.backends.cpu.kernels.repetition import measure_repetition
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
+from tokenmill.core.ragged import offsets_of, ranges
 
 # A row's repetition is the chance that two of its tokens are equal. Prose has about 0.01 at any
 # length. Equal tokens have equal rounding errors, which add up instead of averaging out.
@@ -19,57 +20,75 @@ _MOST_OPENING_REPETITION = 0.15
 # One token's NLL can be off by 0.3 at 8 bits. A shorter window has too few to average that out.
 _SHORTEST_WINDOW = 5
 
-Routes = dict[Bits, list[int]]  # the indices of the sequences that get each kind of weights
+Routes = dict[Bits, np.ndarray]  # for each kind of weights, whether each sequence gets it
 
 
-def route(arithmetic: Arithmetic, sequences: Sequence[Tokens]) -> Routes:
+def route(arithmetic: Arithmetic, sequences: Sequences) -> Routes:
     """Each sequence keeps the chosen formats, or gets 16 bits."""
-    if not arithmetic.uses_bytes or not sequences:
-        return {Bits.CHOSEN: list(range(len(sequences))), Bits.SIXTEEN: []}
-    lengths = [len(sequence.ids) for sequence in sequences]
-    repetitions = _repetitions(sequences, lengths)
-    routes: Routes = {Bits.CHOSEN: [], Bits.SIXTEEN: []}
-    for index, (whole, opening) in enumerate(repetitions):
-        repetitive = whole > _MOST_REPETITION or opening > _MOST_OPENING_REPETITION
-        fragile = repetitive or not arithmetic.allows_length(lengths[index])
-        routes[Bits.SIXTEEN if fragile else Bits.CHOSEN].append(index)
-    return routes
+    is_fragile = np.zeros(len(sequences), bool)
+    if arithmetic.uses_bytes and len(sequences):
+        is_fragile = _is_repetitive(sequences)
+        if arithmetic.shortest:
+            is_fragile |= sequences.lengths < arithmetic.shortest
+        if arithmetic.longest is not None:
+            is_fragile |= sequences.lengths > arithmetic.longest
+    return {Bits.CHOSEN: ~is_fragile, Bits.SIXTEEN: is_fragile}
 
 
-def route_windows(arithmetic: Arithmetic, windows: Sequence[Tokens]) -> Routes:
+def route_windows(arithmetic: Arithmetic, windows: Sequences) -> Routes:
     """As `route`, for windows whose tokens are scored."""
     routes = route(replace(arithmetic, shortest=_SHORTEST_WINDOW), windows)
     if arithmetic.precision == "exact":
         return routes
-    runs = {index for index, window in enumerate(windows) if _opens_with_a_run(window.ids)}
-    for bits, indices in routes.items():
-        routes[bits] = [index for index in indices if index not in runs]
-    routes[Bits.FLOAT] = sorted(runs)
-    return routes
+    has_run = _opens_with_a_run(windows)
+    others = {bits: is_routed & ~has_run for bits, is_routed in routes.items()}
+    return others | {Bits.FLOAT: has_run}
 
 
-def _opens_with_a_run(ids: np.ndarray) -> bool:
+def _is_repetitive(sequences: Sequences) -> np.ndarray:
+    ids = sequences.ids
+    counts = np.zeros(int(ids.max()) + 1, np.int32)
+    repetitions = np.empty((len(sequences), 2))  # of the whole, and of the opening
+    measure_repetition(ids, sequences.lengths, _OPENING_TOKENS, counts, repetitions)
+    return (repetitions[:, 0] > _MOST_REPETITION) | (repetitions[:, 1] > _MOST_OPENING_REPETITION)
+
+
+def _opens_with_a_run(windows: Sequences) -> np.ndarray:
     """Such as "very very very", whose perplexity even 16 bits can move by a tenth.
 
     The first token is left out: without a space before it, the same word has another id.
     """
-    return len(ids) > 2 and bool(ids[1] == ids[2])
+    starts = windows.offsets[:-1]
+    second = windows.ids.take(starts + 1, mode="clip")
+    third = windows.ids.take(starts + 2, mode="clip")
+    return (windows.lengths > 2) & (second == third)
 
 
 def compute_routed(
-    routes: Routes, compute: Callable[[list[int], Bits], list[np.ndarray]]
-) -> list[np.ndarray]:
-    """Call `compute` with the indices on each route, and put its results back in order."""
-    results: dict[int, np.ndarray] = {}
-    for bits, indices in routes.items():
-        results.update(zip(indices, compute(indices, bits), strict=True))
-    return [results[index] for index in range(len(results))]
+    routes: Routes,
+    counts: np.ndarray,
+    compute: Callable[[np.ndarray, Bits], np.ndarray],
+) -> np.ndarray:
+    """Call `compute` with the indices on each route, and put its results back in order.
+
+    Each sequence has that count of results, along the first axis. There is at least one sequence.
+    """
+    results = []
+    routed = []
+    for bits, is_routed in routes.items():
+        (indices,) = is_routed.nonzero()
+        if len(indices) == len(counts):
+            return compute(indices, bits)
+        if len(indices):
+            results.append(compute(indices, bits))
+            routed.append(indices)
+    offsets = offsets_of(counts)
+    merged = np.empty((offsets[-1], *results[0].shape[1:]), results[0].dtype)
+    for indices, result in zip(routed, results, strict=True):
+        merged[ranges(offsets[indices], counts[indices])] = result
+    return merged
 
 
-def _repetitions(sequences: Sequence[Tokens], lengths: list[int]) -> list[list[float]]:
-    """For each sequence, the repetition of the whole and of its opening."""
-    ids = np.concatenate([sequence.ids for sequence in sequences], dtype=np.int64)
-    counts = np.zeros(ids.max() + 1, np.int32)
-    repetitions = np.empty((len(sequences), 2))
-    measure_repetition(ids, np.array(lengths), _OPENING_TOKENS, counts, repetitions)
-    return list(repetitions.tolist())
+def subset(sequences: Sequences, indices: np.ndarray) -> Sequences:
+    """For the rising indices of a route, which are most often all of them."""
+    return sequences if len(indices) == len(sequences) else sequences.take(indices)

@@ -6,32 +6,37 @@ import numpy as np
 
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.inference.routing import compute_routed, route_windows
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.inference.routing import compute_routed, route_windows, subset
+from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.ragged import Ragged
 
 
-def measure_windows(
-    backend: Backend, windows: Sequence[tuple[np.ndarray, int]]
-) -> list[np.ndarray]:
-    """For windows given as (tokens, how many at the end are scored): [token, model, measure].
+def model_inputs(windows: Ragged, n_scored: np.ndarray) -> Sequences:
+    """What a model reads of each window: all but the last token, which is only predicted."""
+    lengths = windows.lengths - 1
+    return Sequences(windows.cut(0, lengths), lengths - n_scored, lengths)
+
+
+def measure_windows(backend: Backend, windows: Ragged, n_scored: np.ndarray) -> np.ndarray:
+    """[token, model, measure] for the last `n_scored` tokens of each window, end to end.
 
     One model has one measure, NLL. Several have those of `compare_logits`.
     """
-    sequences = [Tokens(ids[:-1], len(ids) - 1 - scored, len(ids) - 1) for ids, scored in windows]
-    targets = [ids[len(ids) - scored :] for ids, scored in windows]
+    sequences = model_inputs(windows, n_scored)
 
-    def compute(indices: list[int], bits: Bits) -> list[np.ndarray]:
-        def work(ops: Ops[Activations], batch: Batch, part: slice) -> list[np.ndarray]:
-            batch_targets = np.concatenate([targets[index] for index in indices[part]])
-            measures = _measure(ops, backend.transformers, batch, batch_targets)
-            return np.split(measures, batch.bounds[1:, 0])
+    def compute(indices: np.ndarray, bits: Bits) -> np.ndarray:
+        counts = n_scored[indices]
+        targets = windows.gather(windows.offsets[indices + 1] - counts, counts)
 
-        batches = backend.map([sequences[index] for index in indices], work, bits)
-        return [window for batch in batches for window in batch]
+        def work(ops: Ops[Activations], batch: Batch, part: slice) -> np.ndarray:
+            batch_targets = targets.between(part.start, part.stop).values
+            return _measure(ops, backend.transformers, batch, batch_targets)
 
-    return compute_routed(route_windows(backend.arithmetic, sequences), compute)
+        return np.concatenate(backend.map(subset(sequences, indices), work, bits))
+
+    return compute_routed(route_windows(backend.arithmetic, sequences), n_scored, compute)
 
 
 def _measure(

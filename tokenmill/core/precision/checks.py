@@ -1,7 +1,6 @@
 """Measure how far an backend's present weights stray from those it had when a check was made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from tokenmill.core.backends.base import Backend
 from tokenmill.core.checkpoint.samples import sample_tokens
 from tokenmill.core.inference.pooling import cosines, pool, pooled_positions
 from tokenmill.core.inference.scoring import measure_windows
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
 
 
 class Vectors(NamedTuple):
@@ -24,7 +23,7 @@ class Vectors(NamedTuple):
 class Check(ABC):
     THRESHOLDS: ClassVar[dict[str, float]]  # the least of each measure; see docs/numerics.md
 
-    def __init__(self, backend: Backend, texts: Sequence[Tokens]) -> None:
+    def __init__(self, backend: Backend, texts: Sequences) -> None:
         self.backend = backend
         self.texts = texts
         self._few = self.texts[1::4]
@@ -32,7 +31,7 @@ class Check(ABC):
         self._expected_of_few = self.run(self._few)
 
     @abstractmethod
-    def run(self, texts: Sequence[Tokens]) -> np.ndarray: ...
+    def run(self, texts: Sequences) -> np.ndarray: ...
 
     @abstractmethod
     def compare(self, found: np.ndarray) -> list[float]:
@@ -63,8 +62,8 @@ class EmbeddingCheck(Check):
         self.max_tokens = vectors.max_tokens
         super().__init__(backend, sample_tokens(model, held_out=True, max_tokens=self.max_tokens))
 
-    def run(self, texts: Sequence[Tokens]) -> np.ndarray:
-        rows = [pooled_positions(text.ids, self.pooling) for text in texts]
+    def run(self, texts: Sequences) -> np.ndarray:
+        rows = pooled_positions(texts, self.pooling)
         vectors = pool(self.backend, self.transformer, rows, self.pooling, self.transformer.dense)
         return vectors[:, : self.dimensions].astype(np.float64)
 
@@ -92,9 +91,9 @@ class PerplexityCheck(Check):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend, sample_tokens(backend.models[0], held_out=True))
 
-    def run(self, texts: Sequence[Tokens]) -> np.ndarray:
-        windows = [(text.ids, len(text.ids) - 1) for text in texts if len(text.ids) > 1]
-        return np.concatenate(measure_windows(self.backend, windows)).ravel()
+    def run(self, texts: Sequences) -> np.ndarray:
+        windows = texts.tokens.take(np.flatnonzero(texts.lengths > 1))
+        return measure_windows(self.backend, windows, windows.lengths - 1).ravel()
 
     def compare(self, found: np.ndarray) -> list[float]:
         # Small errors raise the expected NLL by half their mean square. The NLL's own mean would

@@ -1,6 +1,5 @@
 """Measure on built-in texts which rows `auto` must keep from its 8-bit weights."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from tokenmill.core.inference.pooling import (
     pooled_positions,
     token_vectors,
 )
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
 from tokenmill.core.precision.checks import EmbeddingCheck
 
 # An error, here, is 1 less the cosine with 16 bits.
@@ -53,10 +52,10 @@ def with_row_limits(chosen: Arithmetic, check: EmbeddingCheck) -> Arithmetic:
 
 def _longest_accurate(pooler: Pooler, model: ModelFile, check: EmbeddingCheck) -> int:
     """The job's token limit, halved until a row of that length passes the check."""
-    already_checked = max(len(text.ids) for text in check.texts)
+    already_checked = int(check.texts.lengths.max())
     length = check.max_tokens
     while length > already_checked:
-        row = [pooled_positions(long_sample(model, length), check.pooling)]
+        row = pooled_positions(Sequences.of([long_sample(model, length)]), check.pooling)
         found = pooler.run(row, Bits.CHOSEN).vectors
         expected = pooler.run(row, Bits.SIXTEEN).vectors
         if check.accepts_row(found, expected):
@@ -67,22 +66,23 @@ def _longest_accurate(pooler: Pooler, model: ModelFile, check: EmbeddingCheck) -
 
 def _most_cancellation(pooler: Pooler, check: EmbeddingCheck) -> float | None:
     """A row's error is about proportional to its cancellation, by a factor that is the model's."""
-    indices = [index for index, text in enumerate(check.texts) if len(text.ids) > SHORT_ROW]
-    if not indices:
+    indices = np.flatnonzero(check.texts.lengths > SHORT_ROW)
+    if not len(indices):
         return None
-    rows = [pooled_positions(check.texts[index].ids, check.pooling) for index in indices]
+    rows = pooled_positions(check.texts.take(indices), check.pooling)
     pooled = pooler.run(rows, Bits.CHOSEN)
     errors = 1 - cosines(pooled.vectors[:, : check.dimensions], check.expected[indices])
     factor = float(np.median(errors / pooled.cancellation(check.dimensions)))
     return _MOST_EXPECTED_ERROR / factor if factor > 0 else None
 
 
-def _has_unstable_tokens(backend: Backend, model: ModelFile, held_out: Sequence[Tokens]) -> bool:
+def _has_unstable_tokens(backend: Backend, model: ModelFile, held_out: Sequences) -> bool:
     # Jumps are rare, and calibration does not prevent them, so its texts are searched too.
-    texts = [*held_out, *sample_tokens(model, held_out=False)]
+    calibration = sample_tokens(model, held_out=False)
+    texts = Sequences.of(held_out.tokens.rows() + calibration.tokens.rows())
     found = token_vectors(backend, model.transformer, texts, [], Bits.CHOSEN)
     expected = token_vectors(backend, model.transformer, texts, [], Bits.SIXTEEN)
-    errors = [1 - cosines(*pair) for pair in zip(found, expected, strict=True)]
-    jump = max(_JUMP, _JUMP_OVER_MEDIAN * float(np.median(np.concatenate(errors))))
-    rows_with_jumps = sum(row.max() > jump for row in errors)
+    errors = 1 - cosines(found, expected)
+    jump = max(_JUMP, _JUMP_OVER_MEDIAN * float(np.median(errors)))
+    rows_with_jumps = np.count_nonzero(np.maximum.reduceat(errors, texts.offsets[:-1]) > jump)
     return bool(rows_with_jumps > _MOST_ROWS_WITH_JUMPS * len(texts))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.gguf_file import GGUFFile
-from tokenmill.core.models.batch import Tokens
 from tokenmill.core.text.splits import SPLITS
 from tokenmill.core.text.vocabulary import kind_of, split_name
 from tokenmill.errors import RequestError
@@ -73,8 +72,10 @@ class Special:
         """For a template's output: an edge that it wrote is not added a second time."""
         return self.frame(self.frame_as_given(ids).body)
 
-    def frame_pair(self, first: np.ndarray, second: np.ndarray, limit: int) -> tuple[Tokens, bool]:
-        """Two texts as one input, and whether it was truncated."""
+    def frame_pair(
+        self, first: np.ndarray, second: np.ndarray, limit: int
+    ) -> tuple[np.ndarray, int, bool]:
+        """Two texts as one input, where the second starts, and whether it was truncated."""
         between = np.repeat(self._end, self.pair_separators)
         room = limit - len(self._start) - len(between) - len(self._end)
         is_truncated = len(first) + len(second) > room
@@ -83,10 +84,7 @@ class Special:
             first = first[:first_room]
             second = second[: room - first_room]
         ids = np.concatenate([self._start, first, between, second, self._end])
-        second_segment = None
-        if self.pair_segments:
-            second_segment = len(ids) - len(second) - len(self._end)
-        return Tokens(ids, 0, len(ids), second_segment), is_truncated
+        return ids, len(ids) - len(second) - len(self._end), is_truncated
 
     def _room_for_first(self, first_length: int, second_length: int, room: int) -> int:
         """The longer text is cut first."""

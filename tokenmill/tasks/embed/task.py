@@ -12,7 +12,7 @@ from msgspec import UNSET, UnsetType
 
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
 from tokenmill.tasks.agreement import rows_with_more_bits
 from tokenmill.tasks.base import Rows, Task
 from tokenmill.tasks.embed import EmbedOptions
@@ -87,12 +87,11 @@ class EmbedTask(Task):
     def _unpooled_tokens(self) -> int:
         return unpooled_prompt_tokens(self.tokenizer, self.settings)
 
-    def _sequences(self, prepared: Pieces) -> list[Tokens]:
+    def _sequences(self, prepared: Pieces) -> Sequences:
         from tokenmill.core.inference.pooling import pooled_positions
 
-        pooling = self.settings.pooling
-        skipped = self._unpooled_tokens
-        return [pooled_positions(chunk.ids, pooling, skipped) for chunk in prepared.chunks]
+        sequences = Sequences.of([chunk.ids for chunk in prepared.chunks])
+        return pooled_positions(sequences, self.settings.pooling, self._unpooled_tokens)
 
     def run(self, prepared: Pieces) -> list[np.ndarray]:
         """For each model [piece, width], or [token, width] without pooling."""
@@ -122,7 +121,7 @@ class EmbedTask(Task):
         from tokenmill.core.inference.routing import route
 
         routes = route(self.arithmetic[0], self._sequences(prepared))
-        return rows_with_more_bits(routes, prepared.rows.tolist())
+        return rows_with_more_bits(routes, prepared.rows)
 
     def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
         ours = self._decoded(a)

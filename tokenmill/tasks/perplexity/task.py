@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.ragged import Ragged
 from tokenmill.errors import NOT_FINITE, JobError, RowError
 from tokenmill.io.source.reading import Reading
 from tokenmill.tasks.agreement import rows_with_more_bits, within
@@ -146,15 +146,12 @@ class PerplexityTask(Task):
         """Windows overlap, so only some of them are cut out of their passages at a time."""
         from tokenmill.core.inference.scoring import measure_windows
 
-        waiting = []
-        for passage in passages:
-            for window in passage.windows:
-                waiting.append((window.cut(passage.ids, passage.bos), window.n_scored))
-                if len(waiting) == _WINDOWS_AT_ONCE * self.threads:
-                    yield from measure_windows(self.backend, waiting)
-                    waiting = []
-        if waiting:
-            yield from measure_windows(self.backend, waiting)
+        every = ((passage, window) for passage in passages for window in passage.windows)
+        while some := list(islice(every, _WINDOWS_AT_ONCE * self.threads)):
+            windows = Ragged.of([window.cut(passage.ids, passage.bos) for passage, window in some])
+            n_scored = np.array([window.n_scored for _, window in some])
+            measures = measure_windows(self.backend, windows, n_scored)
+            yield from Ragged.with_lengths(measures, n_scored).rows()
 
     def finish(self, prepared: PreparedPassages, outputs: dict[int, np.ndarray]) -> pa.Table:
         errors = dict(prepared.errors)
@@ -221,15 +218,19 @@ class PerplexityTask(Task):
 
     def fragile_rows(self, prepared: PreparedPassages) -> list[int]:
         from tokenmill.core.inference.routing import route_windows
+        from tokenmill.core.inference.scoring import model_inputs
 
         rows = []
-        sequences = []
+        windows = []
+        n_scored = []
         for row, passage in prepared.passages.items():
             for window in passage.windows:
-                read = window.cut(passage.ids, passage.bos)[:-1]  # the last is only predicted
                 rows.append(row)
-                sequences.append(Tokens(read, len(read) - window.n_scored, len(read)))
-        return rows_with_more_bits(route_windows(self.arithmetic[0], sequences), rows)
+                windows.append(window.cut(passage.ids, passage.bos))
+                n_scored.append(window.n_scored)
+        sequences = model_inputs(Ragged.of(windows), np.array(n_scored, int))
+        routes = route_windows(self.arithmetic[0], sequences)
+        return rows_with_more_bits(routes, np.array(rows, int))
 
     def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
         if self.settings.per_token and a["token_ids"].to_pylist() != b["token_ids"].to_pylist():

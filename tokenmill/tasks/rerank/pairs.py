@@ -87,8 +87,8 @@ def _side_by_side(
         document, document_tokens = heads[index + 1]
         # Truncation starts with the longer text, so that one must still be the longer when cut.
         query_limit = limit + 1 if query_tokens > document_tokens else limit
-        tokens, truncated = tokenizer.special.frame_pair(
+        ids, second_segment, truncated = tokenizer.special.frame_pair(
             query[:query_limit], document[:limit], limit
         )
-        pairs.append(Pair(tokens.ids, truncated, tokens.second_segment))
+        pairs.append(Pair(ids, truncated, second_segment))
     return pairs

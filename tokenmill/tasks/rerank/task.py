@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.batch import Tokens
+from tokenmill.core.models.batch import Sequences
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.errors import NOT_FINITE
 from tokenmill.io.source.reading import Reading
@@ -51,14 +51,14 @@ class RerankTask(Task):
     def prepare(self, rows: Rows) -> Pairs:
         return frame_pairs(self.tokenizer, self.settings, rows.second_values or [], rows.values)
 
-    def _sequences(self, prepared: Pairs) -> list[Tokens]:
+    def _sequences(self, prepared: Pairs) -> Sequences:
         from tokenmill.core.inference.pooling import pooled_positions
 
-        sequences = []
-        for pair in prepared.pairs.values():
-            tokens = pooled_positions(pair.ids, self.settings.pooling)
-            sequences.append(tokens._replace(second_segment=pair.second_segment))
-        return sequences
+        pairs = prepared.pairs.values()
+        sequences = Sequences.of([pair.ids for pair in pairs])
+        if self.tokenizer.special.pair_segments and not self.settings.template:
+            sequences.second_segment = np.array([pair.second_segment for pair in pairs], np.int64)
+        return pooled_positions(sequences, self.settings.pooling)
 
     def run(self, prepared: Pairs) -> np.ndarray:
         """[pair, logit]: one score, or the logits of yes and no."""
@@ -90,7 +90,7 @@ class RerankTask(Task):
         from tokenmill.core.inference.routing import route
 
         routes = route(self.arithmetic[0], self._sequences(prepared))
-        return rows_with_more_bits(routes, list(prepared.pairs))
+        return rows_with_more_bits(routes, np.array(list(prepared.pairs), int))
 
     def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
         scores = numbers(a["score"])

@@ -1,8 +1,9 @@
 """Run models on the CPU: load their weights, form batches, and give each thread one."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tokenmill.core.backends.cpu.loading import ModelWeights, Packed, can_narrow
 from tokenmill.core.backends.cpu.ops import CpuOps
 from tokenmill.core.backends.cpu.team import Team
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.batch import Batch, Sequences
 
 _PRECISION_OF = {Bits.SIXTEEN: "high", Bits.FLOAT: "exact"}
 # Enough rows to repay fetching the weights, and few enough to keep activations in cache.
@@ -66,7 +67,7 @@ class CpuBackend(Backend):
                 self._packed[bits] = self._load([arithmetic] * len(self.models))
             return self._packed[bits]
 
-    def _map(self, sequences: Sequence[Tokens], work: Work[Result], bits: Bits) -> list[Result]:
+    def _map(self, sequences: Sequences, work: Work[Result], bits: Bits) -> list[Result]:
         packed = self._packed_with(bits)
         is_exact = bits is Bits.FLOAT or self.arithmetic.precision == "exact"
         attention_format = np.float32 if is_exact else np.int16
@@ -76,7 +77,7 @@ class CpuBackend(Backend):
             with np.errstate(all="ignore"):  # a row that overflows is reported by its caller
                 return work(ops, Batch(sequences[part]), part)
 
-        parts = list(self._partition([len(sequence.ids) for sequence in sequences]))
+        parts = self._partition(sequences)
         # The last few batches would leave most threads idle, so all threads work on each of them.
         left_over = len(parts) % self.threads
         if left_over > self.threads / 2:
@@ -95,22 +96,17 @@ class CpuBackend(Backend):
             self._local.helped = self._local.alone.with_helpers(self._pool, self.threads - 1)
         return self._local.helped if with_helpers else self._local.alone
 
-    def _partition(self, lengths: list[int]) -> Iterator[slice]:
+    def _partition(self, sequences: Sequences) -> list[slice]:
         """Batches of equal tokens, as many for each thread, so that the threads end together."""
         ideal = _STREAMED_BATCH_TOKENS if self.is_streaming else _BATCH_TOKENS
-        total = sum(lengths)
+        total = len(sequences.ids)
         batches_for_each_thread = max(1, round(total / (ideal * self.threads)))
         size = max(total / (batches_for_each_thread * self.threads), ideal / 8)
+        if total <= size:
+            return [slice(0, len(sequences))]
 
-        start = 0
-        tokens_before = 0
-        limit = size
-        for index, length in enumerate(lengths):
-            middle = tokens_before + length / 2  # a sequence joins the batch that holds its middle
-            if middle > limit:
-                if index > start:
-                    yield slice(start, index)
-                start = index
-                limit = size * (middle // size + 1)
-            tokens_before += length
-        yield slice(start, len(lengths))
+        middles = sequences.offsets[:-1] + sequences.lengths / 2
+        batches = middles // size  # a sequence joins the batch that holds its middle
+        starts = np.flatnonzero(np.diff(batches)) + 1
+        edges = [0, *starts.tolist(), len(sequences)]
+        return [slice(start, stop) for start, stop in pairwise(edges)]

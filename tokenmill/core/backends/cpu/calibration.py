@@ -5,7 +5,7 @@ into the bias, and half of their size (in logarithm) into the weights, leaves th
 was and both sides easier to round.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from tokenmill.core.backends.cpu.packing import (
 )
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.checkpoint.samples import sample_tokens
-from tokenmill.core.models.batch import Batch, Tokens
+from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.parts import Matrix
 from tokenmill.system import cache
 
@@ -30,7 +30,7 @@ _FLOOR = 0.3  # of the typical size: a channel that is quiet here may not be in 
 def visit_inputs(
     model: ModelFile,
     packed: Mapping[Matrix, PackedMatrix],
-    samples: Sequence[Tokens],
+    samples: Sequences,
     visit: Callable[[Matrix, np.ndarray], None],
 ) -> None:
     """Run the samples, and show `visit` the inputs of each matrix that got enough to measure."""

@@ -92,14 +92,14 @@ def _joins_pairs_as_usual(tokenizer: FolderTokenizer, special: Special) -> bool:
     pipeline = tokenizer.pipeline
     first = np.array(pipeline.encode("a", add_special_tokens=False).ids, np.int32)
     second = np.array(pipeline.encode("e", add_special_tokens=False).ids, np.int32)
-    ours, _ = special.frame_pair(first, second, limit=1 << 16)
+    ids, second_segment, _ = special.frame_pair(first, second, limit=1 << 16)
     theirs = pipeline.encode("a", "e")
-    if ours.ids.tolist() != theirs.ids:
+    if ids.tolist() != theirs.ids:
         return False
-    if not tokenizer.token_type_ids or ours.second_segment is None:
+    if not tokenizer.token_type_ids or not special.pair_segments:
         return True
-    second_length = len(ours.ids) - ours.second_segment
-    return theirs.type_ids == [0] * ours.second_segment + [1] * second_length
+    second_length = len(ids) - second_segment
+    return theirs.type_ids == [0] * second_segment + [1] * second_length
 
 
 def _spec(tokenizer: FolderTokenizer, lowercase: bool) -> Spec:
