@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.errors import MismatchError, RequestError, StorageError
 from tokenmill.io.location import Location
 from tokenmill.io.output.file_record import FileRecord
@@ -47,8 +48,12 @@ def run_job(
     options: Options,
     progress: Progress,
     want_table: bool = False,
+    arithmetic: Arithmetic | None = None,
 ) -> tuple[dict[str, Any], pa.Table | None]:
-    """The summary and, if they are wanted and there is no `output` to hold them, the results."""
+    """The summary and, if they are wanted and there is no `output` to hold them, the results.
+
+    A new job computes in `arithmetic`, if the caller has already chosen one for its device.
+    """
     started = time.monotonic()
     with ExitStack() as stack:
         stack.callback(progress.close)
@@ -72,7 +77,8 @@ def run_job(
             return estimate(request), None
         try:
             stack.enter_context(store.locked())
-            summary, schema = _Run(request, store, progress, output is not None, started).run()
+            run = _Run(request, store, progress, output is not None, started, arithmetic)
+            summary, schema = run.run()
             table = None
             if want_table and output is None:
                 tables = [part.cast(schema) for part in store.tables()]
@@ -94,6 +100,7 @@ class _Run:
     progress: Progress
     has_output: bool  # or else the store is a temporary folder
     started: float
+    arithmetic: Arithmetic | None  # if the caller has chosen it
     shards_outdated: int = 0  # of an earlier release's output that this run replaces whole
 
     def run(self) -> _Finished:
@@ -160,6 +167,8 @@ class _Run:
         if earlier:
             resume.check_settings(earlier, request)
             job = resume.resumed_job(earlier, request)
+        elif self.arithmetic:
+            job = request.job.with_arithmetic([self.arithmetic])
         else:
             job = request.with_chosen_arithmetic()
         worker = Worker(job, self.store, request.models, request.threads)
