@@ -3,22 +3,17 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.errors import RequestError
-from tokenmill.io.location import Location
-from tokenmill.io.output.store import Store
 from tokenmill.io.source.memory import read_memory
 from tokenmill.io.source.pieces import tidied
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.values import as_chat, column_values, row_values
-from tokenmill.job.job import make_job
-from tokenmill.job.stored import StoredJob, open_stored_job
+from tokenmill.loader import Loader, overridden
 from tokenmill.reports.describe import tokenize
 from tokenmill.system import machine
 from tokenmill.tasks.base import Rows, Task
@@ -30,9 +25,6 @@ from tokenmill.tasks.resolve import refuse_missing_device
 from tokenmill.tasks.results import numbers
 
 _ROWS_AT_ONCE = 4096
-# Giving one of a pair sets the other aside.
-_ALTERNATIVES = (("prompt", "prompt_name"), ("column", "template"))
-_VOCABULARY_OPTIONS = ("add_bos", "add_eos", "parse_special")
 
 
 class Model:
@@ -44,17 +36,10 @@ class Model:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._arguments = os.fspath(model), options
         self._options = _checked(None, options)
-        self._job: StoredJob | None = None
+        self._loader = Loader(model, self._options.get("tokenizer"))
+        self._file = self._loader.file
         self._tasks: dict[object, Task] = {}
-        self._backends: dict[object, Any] = {}
-        self._lock = threading.Lock()  # of those two, so that weights are loaded once
-        manifest = None
-        if not (os.path.isfile(model) and str(model).endswith(".gguf")):
-            manifest = Store(Location.parse(model)).read_manifest()
-        if manifest:
-            self._file, self._job = open_stored_job(manifest, self._options.get("tokenizer"))
-        else:
-            self._file = open_model(model)
+        self._lock = threading.Lock()  # so that each task is made once
         self._refuse_idle_options()
         machine.check_fit(self._file.size, 1)
 
@@ -81,13 +66,7 @@ class Model:
     def _merged(self, task: str, given: dict[str, Any], input_type: str) -> dict[str, Any]:
         """The stored job's options, under the model's, under the call's."""
         own = {name: value for name, value in self._options.items() if name in options_of(task)}
-        chosen = _overridden(own, given)
-        if self._job is None or self._job.task != task:
-            return chosen
-        stored = dict(self._job.options)
-        if input_type == "ids" or callable(chosen.get("tokenizer")):
-            stored = _without(stored, _VOCABULARY_OPTIONS)
-        return _overridden(stored, chosen)
+        return self._loader.options(task, overridden(own, given), input_type)
 
     def _task(self, name: str, given: dict[str, Any], input_type: str) -> Task:
         key = (name, input_type, *sorted(given.items()))
@@ -99,7 +78,6 @@ class Model:
 
     def _make_task(self, name: str, given: dict[str, Any], input_type: str) -> Task:
         chosen = self._merged(name, given, input_type)
-        options = check_options(name, chosen)
         if chosen.get("long") == "chunk":
             raise RequestError("long='chunk' gives several vectors a row; use tokenmill.embed().")
         if chosen.get("protocol") in JOINED_PROTOCOLS:
@@ -107,20 +85,8 @@ class Model:
                 f"The {chosen['protocol']} protocol joins the rows; use tokenmill.perplexity(), or "
                 "pass protocol='document'."
             )
-        reading = Reading("text", input_type=input_type, second_column=chosen.get("prompt_column"))
-        job, _ = make_job(name, [self._file], options, reading)
-        most_threads = int(os.environ.get("OMP_NUM_THREADS") or machine.cpus())
-        threads = options.threads or min(machine.cpus(), most_threads)
-        if self._job and self._job.task == name and not options.precision:
-            job = job.with_arithmetic([self._job.arithmetic])
-        else:
-            job = job.with_chosen_arithmetic([self._file], options, threads)
-        task = job.make_task([self._file], threads)
-        # Tasks with the same formats, device and threads use one back end.
-        key = (replace(task.arithmetic[0], accuracy=None), job.device, threads)
-        if key not in self._backends:
-            self._backends[key] = task.backend
-        task.backend = self._backends[key]
+        task = self._loader.make_task(name, chosen, input_type)
+        self._loader.load_weights(task)
         return task
 
     def _read(self, name: str, data: Any, options: dict[str, Any]) -> tuple[Task, Rows]:
@@ -176,24 +142,9 @@ class Model:
         if len(given.keys() & {"query_prompt", "prompt", "prompt_name"}) > 1:
             raise RequestError("Give only one of query_prompt, prompt and prompt_name.")
         if given.keys().isdisjoint(("prompt", "prompt_name")):
-            given["prompt"] = self._query_prompt(self._merged("embed", given, "text"))
+            given["prompt"] = self._loader.query_prompt(self._merged("embed", given, "text"))
             given.pop("query_prompt", None)
         return self.embed(texts, **given)
-
-    def _query_prompt(self, options: dict[str, Any]) -> str:
-        if options.get("query_prompt") is not None:
-            return options["query_prompt"]
-        prompts = self._file.prompts
-        if prompts.get("query"):
-            return prompts["query"]
-        for_documents = options.get("prompt")
-        if for_documents and for_documents not in prompts.values():
-            raise RequestError(
-                f"Documents get the prompt {for_documents!r}, and the model stores none for "
-                "queries; pass query_prompt=, which may be empty."
-            )
-        default_name = self._file.file.get("tokenmill.default_prompt_name", str)
-        return prompts.get("query", prompts.get(default_name, ""))
 
     def _column(self, task: Task, rows: Rows, name: str) -> np.ndarray:
         table = task.compute(rows)
@@ -221,7 +172,8 @@ class Model:
 
     def tokenize(self, text: Any, special: bool = True) -> list[int]:
         """The ids of a text or a chat, before any prompt or truncation."""
-        options = (self._job.options if self._job else {}) | self._options
+        job = self._loader.job
+        options = (job.options if job else {}) | self._options
         if isinstance(text, str) and options.get("input_type") == "chat":
             text = as_chat(text)
         return list(tokenize(self._file, text, check_options(None, options), special)["ids"])
@@ -251,17 +203,6 @@ def _checked(task: str | None, options: dict[str, Any]) -> dict[str, Any]:
         if not declared[name].loaded:
             raise RequestError(f"{name} is for batch jobs, not for a loaded model; leave it out.")
     return given
-
-
-def _overridden(options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    for pair in _ALTERNATIVES:
-        if not overrides.keys().isdisjoint(pair):
-            options = _without(options, pair)
-    return options | overrides
-
-
-def _without(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
 
 
 def _refuse_failures(errors: dict[int, str]) -> None:

@@ -10,6 +10,7 @@ import click
 
 from tokenmill.cli.batch import run_command, task_command
 from tokenmill.cli.parameters import click_options, json_option, show
+from tokenmill.cli.serve import serve
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import file_size, printable
 from tokenmill.reports.columns import aligned
@@ -40,6 +41,7 @@ def cli() -> None:
 for _task in TASKS:
     cli.add_command(task_command(declaration_of(_task)))
 cli.add_command(run_command())
+cli.add_command(serve)
 
 
 @cli.command(params=[json_option()])

@@ -64,7 +64,7 @@ def inspect(model: ModelFile, options: Options) -> dict[str, Any]:
         for task in TASKS:
             if not declaration_of(task).several_models:
                 tasks[task] = _inspect_task(model, options, task)
-        purpose = _purpose(model, options, facts["pooling"])
+        purpose = purpose_of(model, options)
         if "refused" in tasks[purpose]:
             problems.append(tasks[purpose]["refused"])
         _refuse_unused_options(model, options, tasks, purpose)
@@ -123,8 +123,9 @@ def _inspect_task(model: ModelFile, options: Options, task: str) -> dict[str, An
     return {"settings": asdict(resolved.settings), "origins": resolved.origins}
 
 
-def _purpose(model: ModelFile, options: Options, pooling: str | None) -> str:
+def purpose_of(model: ModelFile, options: Options) -> str:
     """The task that the model was made for, or that the options ask for."""
+    pooling = options.given().get("pooling") or stored_pooling(model)
     if "rerank_style" in options.given() or "tokenmill.score_tokens" in model.file.metadata:
         return "rerank"
     has_pipeline = "tokenmill.pooling" in model.file.metadata
