@@ -52,7 +52,7 @@ def test_mistakes_get_one_sentence_before_any_worker_starts(tmp_path, corpus):
         "is an encoder": ["perplexity", corpus, "-m", BERT],
         "--query-column": ["rerank", corpus, "-m", TINY / "bert-reranker"],
         "'sloppy' is not one of": ["embed", corpus, "-m", BERT, "--precision", "sloppy"],
-        "no back end for --device cuda": ["embed", corpus, "-m", BERT, "--device", "cuda"],
+        "no back end for --device tpu": ["embed", corpus, "-m", BERT, "--device", "tpu"],
     }.items():
         done = cli(*arguments, "-o", "out", "--workers", 2, cwd=tmp_path)
         assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), (

@@ -87,7 +87,7 @@ CASES = {
     "chat_turns": Case("assistant", {"column": "chat"}),
     "report": Case("report.html"),
     "precision": Case("exact"),
-    "device": Case("cuda"),
+    "device": Case("tpu"),
     "workers": Case(1),
     "threads": Case(3),
     "address": Case("auto"),
