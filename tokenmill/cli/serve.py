@@ -62,6 +62,14 @@ _PARAMETERS = [
     _limit("max_queue_tokens", "Waiting tokens that shut long requests out. Default: 256 passes."),
     _limit("pass_tokens", "Tokens in a pass. Default: 512 a thread, or 16,384 on a GPU."),
     GroupedOption(
+        "--batch-folder",
+        metavar="FOLDER",
+        help="Keeps uploads and batches. Default: one for each port, in the user's data folder.",
+        group=RUNNING,
+    ),
+    _limit("batch_quota_gb", "The most that uploads and batches' results may take, in GiB."),
+    GroupedOption("--address", help="A Ray cluster that computes batches.", group=RUNNING),
+    GroupedOption(
         "--drain-seconds",
         type=click.IntRange(1),
         default=60,

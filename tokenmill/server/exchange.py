@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.errors import RequestError, TokenmillError
+from tokenmill.errors import RequestError
 from tokenmill.server.bodies import Holding, decode, json_response
 from tokenmill.server.endpoint import Call, Endpoint
 from tokenmill.server.errors import HttpError, as_http_error, describe_failure

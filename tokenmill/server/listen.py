@@ -5,7 +5,9 @@ import logging
 import os
 import socket
 from contextlib import suppress
+from dataclasses import replace
 
+import platformdirs
 import uvicorn
 
 from tokenmill.errors import RequestError
@@ -27,6 +29,10 @@ def listen(
             "or pass --api-key-file."
         )
     with _bind(host, port) as listener:  # first, since loading a model may take minutes
+        port = listener.getsockname()[1]
+        if config.batch_folder is None:
+            folder = platformdirs.user_data_path("tokenmill") / "batches" / str(port)
+            config = replace(config, batch_folder=str(folder))
         app = create_app(config, api_key)
         for model in app.state.service.models.all:
             _log.info("Serving %s for %s.", model.name, model.task_name)
@@ -45,7 +51,7 @@ def listen(
         )
         gc.freeze()
         shown_host = f"[{host}]" if ":" in host else host
-        _log.info("Listening on http://%s:%d", shown_host, listener.getsockname()[1])
+        _log.info("Listening on http://%s:%d", shown_host, port)
         with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has drained
             uvicorn.Server(settings).run([listener])
     _log.info("Stopped.")
