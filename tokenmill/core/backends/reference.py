@@ -161,6 +161,11 @@ class ReferenceOps:
     def nll(self, hidden: Opaque, head: LanguageHead, targets: np.ndarray) -> np.ndarray:
         return -self._log_probs(hidden, head)[np.arange(len(targets)), targets]
 
+    def top_tokens(self, hidden: Opaque, head: LanguageHead, targets: np.ndarray) -> np.ndarray:
+        log_probs = self._log_probs(hidden, head)
+        leads = log_probs.max(axis=1) - log_probs[np.arange(len(targets)), targets]
+        return np.stack([log_probs.argmax(axis=1), leads], axis=1)
+
     def compare_logits(
         self, hidden: Sequence[Opaque], heads: Sequence[LanguageHead], targets: np.ndarray
     ) -> np.ndarray:

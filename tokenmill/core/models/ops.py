@@ -18,7 +18,7 @@ class Ops(Protocol[Activations]):
     """A back end may reuse memory, so a result does not last:
 
     - It lasts until the same operation next runs, and may be that run's input.
-    - `experts`, `nll` and `compare_logits` also end the result of `linear`.
+    - `experts`, `nll`, `top_tokens` and `compare_logits` also end the result of `linear`.
     - `lookup` and `project_input` start a pass, and end every result but those of `copy`.
     - `rope`, `add` and an `add_to` may change their argument and return it. It lasts as before.
     """
@@ -74,6 +74,11 @@ class Ops(Protocol[Activations]):
 
     def nll(self, hidden: Activations, head: LanguageHead, targets: np.ndarray) -> np.ndarray:
         """The negative log-probability of each token's target."""
+
+    def top_tokens(
+        self, hidden: Activations, head: LanguageHead, targets: np.ndarray
+    ) -> np.ndarray:
+        """[token, (the id of the largest logit, that logit less the target's)], in float64."""
 
     def compare_logits(
         self, hidden: Sequence[Activations], heads: Sequence[LanguageHead], targets: np.ndarray

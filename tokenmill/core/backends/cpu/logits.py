@@ -63,6 +63,36 @@ def nll(team: Team, logits: Logits, targets: np.ndarray) -> np.ndarray:
     return np.asarray(_log_sum_exp(maxima, sums) - state[:, linear.TARGET_LOGIT])
 
 
+def top_tokens(team: Team, logits: Logits, targets: np.ndarray) -> np.ndarray:
+    top_ids = np.zeros(len(targets))
+    top_logits = np.full(len(targets), -np.inf)
+    target_logits = np.zeros(len(targets))
+
+    def fold_slice(rows: np.ndarray, block: int, scratch: Scratch) -> None:
+        out = scratch.get("base logits", len(rows), _SLICE_WIDTH)
+        blocks = range(block, block + _SLICE_BLOCKS)
+        if blocks.stop > logits.packed.blocks:  # past the vocabulary's end
+            out[:] = LOWEST
+        logits.compute(blocks, rows[0], linear.LOGITS, out, scratch)
+        best_columns = out.argmax(axis=1)
+        best = out[np.arange(len(rows)), best_columns]
+        is_higher = best > top_logits[rows]
+        top_logits[rows[is_higher]] = best[is_higher]
+        top_ids[rows[is_higher]] = block * BLOCK + best_columns[is_higher]
+        columns = targets[rows] - block * BLOCK
+        hits = np.flatnonzero((columns >= 0) & (columns < _SLICE_WIDTH))
+        target_logits[rows[hits]] = out[hits, columns[hits]]
+
+    def run(start: int, stop: int, scratch: Scratch) -> None:
+        for first in range(start, stop, _SLICE_ROWS):
+            rows = np.arange(first, min(first + _SLICE_ROWS, stop))
+            for block in range(0, logits.packed.blocks, _SLICE_BLOCKS):
+                fold_slice(rows, block, scratch)
+
+    team.split(len(targets), len(targets) * logits.packed.size, run)
+    return np.stack([top_ids, top_logits - target_logits], axis=1)
+
+
 def compare(team: Team, models: Sequence[Logits], targets: np.ndarray) -> np.ndarray:
     comparison = _Comparison(models, targets)
     multiplications = len(targets) * len(models) * models[0].packed.size

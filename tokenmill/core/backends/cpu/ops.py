@@ -212,6 +212,9 @@ class CpuOps:
     def nll(self, hidden: np.ndarray, head: LanguageHead, targets: np.ndarray) -> np.ndarray:
         return logits.nll(self.team, self._logits(hidden, head), targets)
 
+    def top_tokens(self, hidden: np.ndarray, head: LanguageHead, targets: np.ndarray) -> np.ndarray:
+        return logits.top_tokens(self.team, self._logits(hidden, head), targets)
+
     def compare_logits(
         self, hidden: Sequence[np.ndarray], heads: Sequence[LanguageHead], targets: np.ndarray
     ) -> np.ndarray:
