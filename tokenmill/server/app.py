@@ -7,6 +7,7 @@ from typing import NoReturn
 from starlette.applications import Starlette
 from starlette.routing import Route
 
+from tokenmill.server.batches.routes import BatchRoutes
 from tokenmill.server.config import ServerConfig
 from tokenmill.server.endpoint import Call, Endpoint
 from tokenmill.server.errors import HttpError
@@ -18,11 +19,13 @@ from tokenmill.server.service import Service
 def create_app(config: ServerConfig, api_key: str | None = None) -> Starlette:
     """Load the models. Without an `api_key`, only programs on this machine are answered."""
     service = Service(config)
-    endpoints = list(ENDPOINTS)
+    batches = BatchRoutes(service.models)
+    endpoints = [*ENDPOINTS, *batches.endpoints]
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        yield
+        async with batches.running():
+            yield
         service.queue.close()
 
     routes = []

@@ -1,0 +1,1 @@
+"""OpenAI's files and batches. The server keeps their records, and a child process computes them."""
