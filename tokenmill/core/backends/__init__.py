@@ -7,6 +7,7 @@ from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.backends.base import Backend
 from tokenmill.core.checkpoint.model_file import ModelFile
 
+GPU = "cuda"
 # By the name that --device takes.
 BACKENDS = {
     "cpu": "tokenmill.core.backends.cpu.backend:CpuBackend",
