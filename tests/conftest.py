@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tokenmill.core.backends.cuda import devices
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
 
@@ -10,6 +12,11 @@ os.environ.pop("RAY_ADDRESS", None)
 def pytest_xdist_auto_num_workers(config):
     """The whole suite runs in two processes, and files that are named run in this one."""
     return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else 2
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (devices.is_interpreted() or not devices.has_gpu()):
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -246,10 +246,13 @@ class Options(_OfSomeTasks):
     )
 
     device: str | None = option(
-        str, "Where the model runs. Default: cpu.", group=RUNNING, loaded=True
+        str, "cpu, or cuda for NVIDIA GPUs. Default: cpu.", group=RUNNING, loaded=True
     )
     workers: int | None = option(
-        int, "Ray workers; 0 runs in this process. Default: by job size.", group=RUNNING, least=0
+        int,
+        "Ray workers, one a GPU with cuda; 0 runs in this process. Default: by job size.",
+        group=RUNNING,
+        least=0,
     )
     threads: int | None = option(int, "Threads for each worker.", group=RUNNING, loaded=True)
     address: str | None = option(

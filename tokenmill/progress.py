@@ -28,6 +28,8 @@ def file_size(count: float) -> str:
 class Progress:
     """Reports nothing. Use `on_stderr` for one that does."""
 
+    is_shown = False
+
     def begin(
         self, stage: str, total: int | None = None, unit: str = "rows", done: int = 0
     ) -> None:
@@ -64,6 +66,8 @@ class Progress:
 
 
 class _Lines(Progress):
+    is_shown = True
+
     def __init__(self) -> None:
         self._last_line = time.monotonic()
 
@@ -78,6 +82,8 @@ class _Lines(Progress):
 
 
 class _Bar(Progress):
+    is_shown = True
+
     def __init__(self) -> None:
         from rich import console, progress
 

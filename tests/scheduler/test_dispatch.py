@@ -54,9 +54,9 @@ def _hurry(monkeypatch):
     monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "1")
 
 
-def run(cluster, count):
+def run(cluster, count, calls_at_once=1):
     works = (run_shard(Shard(index, "", 0, (Rows,), 0.001), None) for index in range(count))
-    return sorted(Dispatcher(cluster, lambda _: None).run(works, count))
+    return sorted(Dispatcher(cluster, lambda _: None, calls_at_once).run(works, count))
 
 
 def receipt(call):
@@ -66,7 +66,8 @@ def receipt(call):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_random_deaths_lose_and_double_nothing(seed):
+@pytest.mark.parametrize("calls_at_once", [1, 4])
+def test_random_deaths_lose_and_double_nothing(seed, calls_at_once):
     chance = random.Random(seed)
 
     def behave(worker, call):
@@ -74,7 +75,7 @@ def test_random_deaths_lose_and_double_nothing(seed):
             raise ProcessLookupError
         return receipt(call)
 
-    assert run(Pretend(behave), 200) == [(index, []) for index in range(200)]
+    assert run(Pretend(behave), 200, calls_at_once) == [(index, []) for index in range(200)]
 
 
 def test_poison_rows_are_found():
@@ -87,6 +88,56 @@ def test_poison_rows_are_found():
         return receipt(call)
 
     assert run(Pretend(behave), 3) == [(0, []), (1, [7, 31]), (2, [])]
+
+
+class Sharing(Pretend):
+    """A worker answers only when it is given a turn, and a death ends all its calls."""
+
+    def __init__(self, behave, size):
+        super().__init__(behave, size)
+        self.calls = {}
+        self.most_at_once = 0
+
+    def submit(self, worker, call):
+        assert worker not in self.killed
+        future = Future()
+        self.calls.setdefault(worker, []).append((call, future))
+        self.most_at_once = max(self.most_at_once, len(self.calls[worker]))
+        return future
+
+    def capacity(self):
+        """The dispatcher asks at each tick."""
+        for worker, calls in self.calls.items():
+            try:
+                results = [self.behave(worker, call) for call, _ in calls]
+            except ProcessLookupError as death:
+                for _, future in calls:
+                    future.set_exception(death)
+                calls.clear()
+            if calls:
+                calls.pop(0)[1].set_result(results[0])
+        return self.size
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_shards_that_share_a_worker_with_a_poison_row_are_not_blamed(size):
+    searched = set()
+
+    def behave(worker, call):
+        if isinstance(call, Ping):
+            return None
+        rows = range(50)
+        if isinstance(call, TryRows):
+            searched.add(call.shard.index)
+            rows = range(call.start, call.stop)
+        if call.shard.index == 5 and 7 in rows and 7 not in call.shard.poison_rows:
+            raise ProcessLookupError
+        return receipt(call)
+
+    cluster = Sharing(behave, size)
+    found = run(cluster, 40, calls_at_once=4)
+    assert found == [(index, [7] if index == 5 else []) for index in range(40)]
+    assert (searched, cluster.most_at_once) == ({5}, 4)
 
 
 def test_workers_that_died_while_idle_do_not_convict_a_row():

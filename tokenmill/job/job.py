@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
 from tokenmill.io.source.corpus import Sizing
 from tokenmill.io.source.reading import Reading
 from tokenmill.job.fingerprint import tokenizer_identity, without_defaults
 from tokenmill.options import DEFAULT_DEVICE, Options
+from tokenmill.system import machine
 from tokenmill.tasks.base import Task
 from tokenmill.tasks.registry import declaration_of
 from tokenmill.tasks.resolve import gives_ids
@@ -21,6 +23,9 @@ from tokenmill.tasks.settings import Settings
 # One core's nominal speed, in multiplications a second. Constants, so that plans are repeatable.
 _SPEEDS = {"exact": 120e9, "high": 300e9, "mixed": 350e9, "fast": 430e9}
 _SECONDS_A_TOKEN = 2e-6  # besides its products
+# The same for one GPU and its cores. These are guesses, at about two thirds of an A100's peak.
+_GPU_SPEEDS = {"exact": 6e12, "high": 100e12, "mixed": 130e12, "fast": 180e12}
+_GPU_SECONDS_A_TOKEN = 0.2e-6
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,16 @@ class Job:
     products_per_token: int  # of all the models together
 
     @property
+    def on_gpu(self) -> bool:
+        return self.device == GPU
+
+    @property
     def seconds_per_token(self) -> float:
-        speed = _SPEEDS[self.models[0].arithmetic.precision]
-        return self.products_per_token / speed + _SECONDS_A_TOKEN
+        """Nominal, for one core or one GPU."""
+        precision = self.models[0].arithmetic.precision
+        if self.on_gpu:
+            return self.products_per_token / _GPU_SPEEDS[precision] + _GPU_SECONDS_A_TOKEN
+        return self.products_per_token / _SPEEDS[precision] + _SECONDS_A_TOKEN
 
     @property
     def joined(self) -> bool:
@@ -65,6 +77,13 @@ class Job:
     def sizing(self) -> Sizing:
         return self.settings.sizing
 
+    def check_fit(self, workers: int) -> None:
+        """In this machine's memory. A GPU's own is checked by its back end."""
+        if self.on_gpu:
+            machine.check_gpu_workers_fit(workers)
+        else:
+            machine.check_fit(sum(model.size for model in self.models), workers)
+
     def make_task(self, models: Sequence[ModelFile], threads: int) -> Task:
         arithmetic = [model.arithmetic for model in self.models]
         return self.task_class(
@@ -77,12 +96,17 @@ class Job:
             models.append(replace(model, arithmetic=arithmetic))
         return replace(self, models=tuple(models))
 
+    def has_choice_of_arithmetic(self, options: Options) -> bool:
+        """Whether it is chosen by a check, which runs on the job's device."""
+        precision = declaration_of(self.task).precision(options)
+        # Models that are compared must all have the same formats, so none gets a choice of its own.
+        return precision not in ("exact", "high") and len(self.models) == 1
+
     def with_chosen_arithmetic(
         self, models: Sequence[ModelFile], options: Options, threads: int
     ) -> "Job":
         precision = declaration_of(self.task).precision(options)
-        # Models that are compared must all have the same formats, so none gets a choice of its own.
-        if precision in ("exact", "high") or len(models) > 1:
+        if not self.has_choice_of_arithmetic(options):
             return self.with_arithmetic([Arithmetic(precision)] * len(models))
         chosen = self.task_class.choose_arithmetic(
             models[0], self.settings, precision, self.device, threads

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
 from tokenmill.errors import RequestError
 from tokenmill.io.output.store import Store
@@ -86,7 +87,7 @@ def make_request(
     models = [open_model(name) for name in model_names]
     if not models:
         raise RequestError("No model was given.")
-    if not options.cluster_address():
+    if not options.cluster_address() and options.device != GPU:
         machine.check_fit(sum(model.size for model in models), options.workers or 1)
     task_class = declaration.task_class().variant(models, options)
     reading = task_class.input_columns(_common_reading(options), options)

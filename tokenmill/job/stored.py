@@ -21,6 +21,22 @@ class StoredJob:
     task: str  # whose work its model did
     options: dict[str, Any]
     arithmetic: Arithmetic
+    device: str  # that it began on
+
+    def arithmetic_on(self, device: str) -> Arithmetic:
+        return carried_over(self.arithmetic, self.device, device)
+
+
+def carried_over(arithmetic: Arithmetic, chosen_on: str, device: str) -> Arithmetic:
+    """Devices have their own 8-bit formats, and one's check says nothing of another's."""
+    if arithmetic.uses_bytes and device != chosen_on:
+        return Arithmetic("high")
+    return arithmetic
+
+
+def first_device(manifest: Manifest) -> str:
+    """The one that the job began on, and that its arithmetic was chosen for."""
+    return with_defaults(manifest.fingerprint)["device"]
 
 
 def check_not_from_later_release(manifest: Manifest) -> None:
@@ -53,4 +69,5 @@ def open_stored_job(manifest: Manifest, tokenizer: Any) -> tuple[ModelFile, Stor
     for name, declared in options_of(task).items():
         if declared.loaded and name in restored and name not in _NOT_RESTORED:
             options[name] = restored[name]
-    return file, StoredJob(task, options, Arithmetic.from_dict(stored.arithmetic))
+    arithmetic = Arithmetic.from_dict(stored.arithmetic)
+    return file, StoredJob(task, options, arithmetic, first_device(manifest))

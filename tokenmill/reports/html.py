@@ -10,19 +10,18 @@ import jinja2
 
 from tokenmill.io.location import Location
 from tokenmill.progress import printable
-from tokenmill.tasks.base import Rows, Task
-from tokenmill.tasks.presentation import DARKEST_NATS, Scatter
+from tokenmill.tasks.base import Task
+from tokenmill.tasks.presentation import DARKEST_NATS, Excerpt, Scatter
 
 # Control characters but tabs and line breaks, and those that change the direction of text.
 _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 def write_report(
-    path: str, summary: Mapping[str, Any], task: Task, worst_rows: Sequence[Rows]
+    path: str, summary: Mapping[str, Any], task: Task, excerpts: Sequence[Excerpt]
 ) -> None:
-    """`worst_rows` holds the input of each row that the summary lists under that name."""
+    """`excerpts` has one for each of the summary's `worst_rows`."""
     shown = task.present(summary)
-    excerpts = map(task.excerpt, worst_rows)
     source = resources.files("tokenmill").joinpath("data/report.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, finalize=_escaped).from_string(source)
     page = template.render(

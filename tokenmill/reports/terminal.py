@@ -49,6 +49,7 @@ def _overview(summary: Summary, shown: Presentation) -> Iterator[str]:
     yield f"{_precision(summary)}. {shown.beside_precision}".rstrip()
     if summary["shards_reused"]:
         yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
+    yield from _devices(summary)
     yield from _versions(summary)
     if summary["failed_rows"]:
         yield (
@@ -56,6 +57,13 @@ def _overview(summary: Summary, shown: Presentation) -> Iterator[str]:
             "null; the _error column says why."
         )
     yield from map(printable, shown.notes)
+
+
+def _devices(summary: Summary) -> Iterator[str]:
+    devices = summary.get("devices", {})  # which an earlier release did not store
+    if devices.keys() - {"cpu"}:
+        counts = ", ".join(f"{count:,} on {name}" for name, count in devices.items())
+        yield f"Shards by device: {counts}."
 
 
 def _versions(summary: Summary) -> Iterator[str]:
@@ -138,6 +146,7 @@ def _estimate(summary: Summary) -> Iterator[str]:
         "Nothing was written."
     )
     yield from _input(summary)
+    hardware = f"{summary['gpus']} GPU(s)" if summary["gpus"] else f"{summary['cores']} cores"
     yield from aligned(
         [
             ["Rows", f"{summary['rows']:,}"],
@@ -145,6 +154,8 @@ def _estimate(summary: Summary) -> Iterator[str]:
             ["Rows truncated", f"{summary['truncated_share']:.1%}"],
             ["Rows failed", f"{summary['failed_share']:.1%}"],
             ["Output", file_size(summary["output_bytes"])],
-            [f"Time on {summary['cores']} cores", duration(summary["expected_seconds"])],
+            [f"Time on {hardware}", duration(summary["expected_seconds"])],
         ]
     )
+    if summary["time_is_nominal"]:
+        yield "The time is nominal: no GPU was timed. Run this on a GPU's machine to measure it."

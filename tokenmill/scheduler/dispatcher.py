@@ -1,4 +1,4 @@
-"""Feed calls to remote workers, one each at a time, and replace the workers that die or hang."""
+"""Feed calls to remote workers, and replace the workers that die or hang."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from tokenmill.errors import JobError, TokenmillError
@@ -50,8 +51,13 @@ class _Item:
     call: Call[Any]
     timeouts: int = 0
     failed_copies: int = 0
-    was_lost: bool = False  # then its worker is pinged first, so that a next loss is surely its own
+    # Then it gets a worker to itself, which is pinged first, so that a next loss is surely its own.
+    was_lost: bool = False
     attempts: list["_Attempt"] = field(default_factory=list)
+
+    @property
+    def may_share_worker(self) -> bool:
+        return self.call.may_overlap and not self.was_lost
 
 
 @dataclass(eq=False)
@@ -68,8 +74,12 @@ class _Attempt:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, note: Callable[[str], None], calls_at_once: int = 1
+    ) -> None:
+        """A worker gets up to `calls_at_once` of the calls that may overlap."""
         self.cluster = cluster
+        self.calls_at_once = calls_at_once
         self.note = note
         self.patience = patience_seconds()
         self.most_workers = 0
@@ -77,7 +87,7 @@ class Dispatcher:
         self._events: queue.SimpleQueue[tuple[_Start | _Attempt, Future[Any]]] = queue.SimpleQueue()
         self._idle: deque[Any] = deque()
         self._starting: set[_Start] = set()
-        self._busy: set[_Attempt] = set()
+        self._busy: dict[Any, list[_Attempt]] = {}  # by worker
         self._waiting: deque[_Item] = deque()
         self._slowness = 1.0  # real seconds for a nominal one
         self._failed_starts = 0
@@ -89,6 +99,7 @@ class Dispatcher:
         next_tick = time.monotonic()
         while count:
             self._feed_idle_workers(works)
+            self._feed_busy_workers(works)
             now = time.monotonic()
             if now >= next_tick:
                 self._add_workers(count, now)
@@ -102,7 +113,7 @@ class Dispatcher:
 
     def close(self) -> None:
         workers = list(self._idle)
-        workers += [attempt.worker for attempt in self._busy]
+        workers += list(self._busy)
         workers += [start.worker for start in self._starting]
         for worker in workers:
             self.cluster.kill(worker)
@@ -122,7 +133,7 @@ class Dispatcher:
             return
         if isinstance(subject, _Start):
             self._on_start_reply(subject, future.exception() or future.result())
-        elif subject not in self._busy:
+        elif subject not in subject.item.attempts:
             return  # it has timed out, or a copy has won
         elif error := future.exception():
             self._on_loss(subject, error)
@@ -143,7 +154,7 @@ class Dispatcher:
         elif now - self._last_had_workers > longest_wait:
             raise JobError(
                 f"No worker became ready in {longest_wait:.0f} seconds; check that the "
-                "cluster has free CPUs, then run the same command."
+                "cluster has free CPUs, and GPUs for --device cuda, then run the same command."
             )
 
     def _await_start(self, start: _Start, future: Future[Any]) -> None:
@@ -187,6 +198,24 @@ class Dispatcher:
                 return
             self._assign(self._idle.popleft(), item, ping=item.was_lost)
 
+    def _feed_busy_workers(self, works: Iterator[Work[Any]]) -> None:
+        """The least busy first. None gets more while a call waits for a worker to itself."""
+        while self.calls_at_once > 1 and not self._waiting:
+            with_room = [worker for worker in self._busy if self._has_room(worker)]
+            item = self._next_item(works) if with_room else None
+            if item is None:
+                return
+            if item.may_share_worker:
+                least_busy = min(with_room, key=lambda worker: len(self._busy[worker]))
+                self._assign(least_busy, item, ping=False)
+            else:
+                self._waiting.append(item)
+
+    def _has_room(self, worker: Any) -> bool:
+        attempts = self._busy[worker]
+        all_share = all(attempt.item.may_share_worker for attempt in attempts)
+        return all_share and len(attempts) < self.calls_at_once
+
     def _next_item(self, works: Iterator[Work[Any]]) -> _Item | None:
         if self._waiting:
             return self._waiting.popleft()
@@ -198,13 +227,24 @@ class Dispatcher:
     def _assign(self, worker: Any, item: _Item, ping: bool) -> None:
         attempt = _Attempt(worker, item, ping)
         item.attempts.append(attempt)
-        self._busy.add(attempt)
+        self._busy.setdefault(worker, []).append(attempt)
         call = Ping() if ping else item.call
         self._watch(attempt, self.cluster.submit(worker, call))
 
     def _release(self, attempt: _Attempt) -> None:
-        self._busy.remove(attempt)
         attempt.item.attempts.remove(attempt)
+        self._busy[attempt.worker].remove(attempt)
+        if not self._busy[attempt.worker]:
+            del self._busy[attempt.worker]
+
+    def _kill(self, attempt: _Attempt) -> None:
+        """With its worker, whose other calls start again elsewhere."""
+        self._release(attempt)
+        self.cluster.kill(attempt.worker)
+        for other in list(self._busy.get(attempt.worker, [])):
+            self._release(other)
+            if not other.item.attempts:
+                self._waiting.append(other.item)
 
     def _on_outcome(self, attempt: _Attempt, outcome: object) -> None:
         item = attempt.item
@@ -212,13 +252,13 @@ class Dispatcher:
         if attempt.is_ping:
             self._assign(attempt.worker, item, ping=False)
             return
-        self._idle.append(attempt.worker)
+        if attempt.worker not in self._busy:
+            self._idle.append(attempt.worker)
         if isinstance(outcome, Exception) and item.attempts:
             item.failed_copies += 1  # its twin may be on a healthier node
             return
         for slower in list(item.attempts):
-            self._release(slower)
-            self.cluster.kill(slower.worker)
+            self._kill(slower)
         if item.call.shows_speed:
             self._update_slowness(attempt)
         self._resume(item, outcome)
@@ -228,12 +268,13 @@ class Dispatcher:
         cause = type(error).__name__
         logger.info("A worker was lost (%s) while %s", cause, item.call)
         self.note(f"A worker was lost ({cause}), and its work is retried.")
-        self._release(attempt)
-        self.cluster.kill(attempt.worker)
-        item.was_lost = True
+        suspects = [each.item for each in self._busy[attempt.worker]]
+        for suspect in suspects:
+            suspect.was_lost = True
+        self._kill(attempt)
         if item.attempts:
             return  # a copy is still running
-        if attempt.is_ping:
+        if attempt.is_ping or len(suspects) > 1:  # it may not be to blame
             self._waiting.append(item)
             return
         reason = "it hung" if isinstance(error, TimeoutError) else "it died"
@@ -253,9 +294,10 @@ class Dispatcher:
         self._slowness += (slowness - self._slowness) / 4
 
     def _check_stragglers(self, now: float) -> None:
-        for attempt in list(self._busy):
+        for attempt in list(chain.from_iterable(self._busy.values())):
             item = attempt.item
             expected = item.call.nominal_seconds * max(self._slowness, 0.25)
+            expected *= len(self._busy[attempt.worker])  # they take turns
             taken = now - attempt.began - item.call.pause
             kill_after = (self.patience + _KILL_AFTER * expected) * 2 ** min(item.timeouts, 3)
             copy_after = self.patience / 24 + _COPY_AFTER * expected

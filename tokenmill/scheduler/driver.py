@@ -15,7 +15,8 @@ from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.output.store import OVERWRITE, Store
 from tokenmill.io.source.corpus import decode_schema
 from tokenmill.job.fingerprint import with_defaults
-from tokenmill.options import Options
+from tokenmill.job.stored import first_device
+from tokenmill.options import DEFAULT_DEVICE, Options
 from tokenmill.scheduler import retries
 from tokenmill.scheduler.auditor import Auditor
 from tokenmill.scheduler.committed import committed_parts
@@ -49,6 +50,7 @@ class Driver:
         self.target = self._target()
         self.auditor = Auditor(planner, plan, self.target, has_output)
         self.totals = Totals()
+        self.shards_by_device: Counter[str] = Counter()
         self.shards_reused = 0
         self.shards_outdated = 0  # an audit found their older results wrong
         self.tokens_per_second = 0.0
@@ -70,6 +72,7 @@ class Driver:
         if not was_finished or self.options.max_errors is not None:
             self._check_errors()
         if missing:
+            self._note_other_device()
             self._compute_shards([self.plan.shard(index) for index in missing])
             self.store.check_owner(self.target.owner)
             self._check_parts()
@@ -78,7 +81,7 @@ class Driver:
         manifest = self.plan.manifest
         kept = decode_schema(manifest.kept)
         owner = manifest.owner()
-        settings = with_defaults(manifest.fingerprint)
+        settings = with_defaults(manifest.fingerprint) | {"device": self.job.device}
         return Target(self.store, owner, kept, manifest.sample_every, settings)
 
     def _count_committed_parts(self) -> list[int]:
@@ -104,6 +107,16 @@ class Driver:
             self.progress.note(f"{outdated:,} shards of an earlier release are computed again.")
         self.shards_outdated += outdated
 
+    def _note_other_device(self) -> None:
+        manifest = self.plan.manifest
+        began_on = first_device(manifest)
+        if self.job.device != began_on:
+            precision = self.job.models[0].arithmetic.precision
+            self.progress.note(
+                f"The job began on {began_on} at {manifest.models[0].precision} precision, and "
+                f"goes on with {self.job.device} at {precision}."
+            )
+
     def _compute_shards(self, shards: Sequence[Shard]) -> None:
         self.planner.restage_for(self.plan.manifest, shards)
         nominal_seconds = sum(shard.nominal_seconds for shard in shards)
@@ -120,7 +133,7 @@ class Driver:
 
         self.progress.begin("Computing", self.plan.manifest.rows, done=self.totals.counts["rows"])
         self.executor.local.advance = self.progress.advance
-        for index, receipt in self.executor.run(map(work, shards), len(shards), on_ray):
+        for index, receipt in self.executor.run_shards(map(work, shards), len(shards), on_ray):
             rows = receipt.counts.get("rows", 0)
             tokens = receipt.counts.get("tokens", 0)
             logger.info("Committed shard %d: %d rows, %d tokens", index, rows, tokens)
@@ -174,6 +187,7 @@ class Driver:
     def _count(self, index: int, receipt: Receipt) -> None:
         counts = Counter(receipt.counts)
         self.totals.add(Totals(counts, receipt.worst))
+        self.shards_by_device[receipt.settings.get("device", DEFAULT_DEVICE)] += 1
         if counts["failed_rows"] > counts["null_rows"]:
             self._failing_parts.append(index)
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.backends.cuda.devices import has_gpu
 from tokenmill.io.output.store import parquet_writer
 from tokenmill.io.source.corpus import Piece, Slice, Source, encode_schema
 from tokenmill.io.source.inputs import InputFile
@@ -20,7 +21,9 @@ from tokenmill.io.source.schemas import conform, unify
 from tokenmill.io.source.values import estimate_tokens
 from tokenmill.job.job import Job
 from tokenmill.job.request import Request
+from tokenmill.options import DEFAULT_DEVICE
 from tokenmill.scheduler.resume import kept_schema
+from tokenmill.scheduler.roles import gpus_to_use
 from tokenmill.system import machine
 from tokenmill.tasks.base import Task
 from tokenmill.workers.part import PartBuilder
@@ -29,6 +32,7 @@ from tokenmill.workers.shard import Shard, ShardRows
 _FILES_READ = 32
 _BYTES_READ = 256 << 20
 _ROWS_FROM_PIECE = 512
+_ROWS_FROM_PIECE_FOR_GPU = 32_768  # it shows its rate only on many rows at once
 _SECONDS_TIMED = 2.0
 _ONLY_THE_FIRST_ROW = 1 << 62  # as `sample_every`
 
@@ -45,7 +49,9 @@ class Estimate(msgspec.Struct):
     failed_share: float
     output_bytes: int
     expected_seconds: float
+    time_is_nominal: bool  # by a constant rate, since the GPUs are elsewhere
     cores: int
+    gpus: int
 
 
 @dataclass
@@ -71,7 +77,8 @@ class _Trial:
 def estimate(request: Request) -> dict[str, Any]:
     sample, rows, cost = _sample_corpus(request)
     estimation = request.job.settings.estimation()
-    job = replace(request.with_chosen_arithmetic(), settings=estimation.settings)
+    is_nominal = _has_remote_gpus(request)
+    job = replace(_job_to_try(request, is_nominal), settings=estimation.settings)
     source = Source("", 0, 0, "", "", schema=encode_schema(sample.schema))
     source.pieces.append(Piece(len(sample), 0, 0))
     kept = kept_schema(job, [source], request.options.keep)
@@ -87,8 +94,19 @@ def estimate(request: Request) -> dict[str, Any]:
     output_scale = scale if job.chunked else rows / rows_tried
     cores_here = min(request.threads, machine.cpus())
     cores = cores_here
-    if request.options.address and request.options.workers:
+    gpus = 0
+    seconds = trial.seconds * scale
+    if is_nominal:
+        gpus = request.options.workers or 1
+        on_gpu = replace(job, device=request.job.device)
+        tokens = trial.counts["tokens"] * scale / estimation.reads_per_token
+        seconds = tokens * on_gpu.seconds_per_token / gpus
+    elif job.on_gpu:
+        gpus = gpus_to_use(request.options)
+        seconds /= gpus
+    elif request.options.address and request.options.workers:
         cores = request.options.workers * (request.options.threads or 1)
+        seconds *= cores_here / cores
     figures = Estimate(
         dry_run=True,
         task=job.task,
@@ -100,10 +118,28 @@ def estimate(request: Request) -> dict[str, Any]:
         truncated_share=trial.counts["truncated_rows"] / rows_tried,
         failed_share=trial.counts["failed_rows"] / rows_tried,
         output_bytes=round(trial.output_bytes * output_scale),
-        expected_seconds=trial.seconds * scale * cores_here / cores,
+        expected_seconds=seconds,
+        time_is_nominal=is_nominal,
         cores=cores,
+        gpus=gpus,
     )
     return msgspec.structs.asdict(figures) | request.describe_input([source])
+
+
+def _has_remote_gpus(request: Request) -> bool:
+    if not request.job.on_gpu:
+        return False
+    return bool(request.options.cluster_address()) or not has_gpu()
+
+
+def _job_to_try(request: Request, has_remote_gpus: bool) -> Job:
+    """A CPU counts tokens and bytes as well as a GPU does, but cannot choose its 8-bit formats."""
+    if not has_remote_gpus:
+        return request.with_chosen_arithmetic()
+    on_cpu = replace(request.job, device=DEFAULT_DEVICE)
+    if on_cpu.has_choice_of_arithmetic(request.options):
+        return on_cpu  # at `high`
+    return on_cpu.with_chosen_arithmetic(request.models, request.options, request.threads)
 
 
 def _cost(tokens: np.ndarray, most_tokens: int) -> int:
@@ -141,12 +177,13 @@ def _sample_file(
 ) -> list[_PieceSample]:
     pieces = []
     bytes_read = 0
+    rows_from_piece = _ROWS_FROM_PIECE_FOR_GPU if job.on_gpu else _ROWS_FROM_PIECE
     for table, fraction_read in read_pieces(file, job.reading):
         if most_rows is not None:
             table = table.slice(0, most_rows)
             most_rows -= len(table)
         cost = _cost(estimate_tokens(table, job.reading), job.sizing.most_tokens)
-        some_rows = table.take(random.permutation(len(table))[:_ROWS_FROM_PIECE])
+        some_rows = table.take(random.permutation(len(table))[:rows_from_piece])
         pieces.append(_PieceSample(some_rows, len(table), cost))
         bytes_read += table.nbytes
         if most_rows == 0:

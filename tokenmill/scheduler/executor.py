@@ -1,29 +1,41 @@
 """Decide where work runs: in this process, on a private Ray, or on the user's cluster."""
 
 import logging
-import math
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TypeVar
 
+from tokenmill.core.backends.cuda.devices import has_gpu, release_memory
 from tokenmill.io.location import Location
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.options import Options
+from tokenmill.options import DEFAULT_DEVICE, Options
 from tokenmill.progress import Progress
+from tokenmill.scheduler import roles
 from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.ray_private import caller_has_ray, ray_session
-from tokenmill.scheduler.retries import Work, next_call, perform
+from tokenmill.scheduler.retries import Work, next_call, perform, retried
+from tokenmill.scheduler.roles import Role
 from tokenmill.system import machine
+from tokenmill.workers.calls import ChooseArithmetic
 from tokenmill.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SECONDS_THAT_REPAY_RAY = 60
-_WORKERS_ON_A_MACHINE = 16
 _INPUTS_CHECKED = 64
+# Choosing an arithmetic compiles kernels, and may calibrate on a core with that many tokens.
+_SECONDS_TO_COMPILE = 60
+_TOKENS_TO_CALIBRATE = 20_000
+
+
+def joins_cluster(options: Options) -> bool:
+    """Whether a job that needs Ray has one already."""
+    return bool(options.cluster_address()) or caller_has_ray()
 
 
 class Executor(ExitStack):
@@ -37,7 +49,10 @@ class Executor(ExitStack):
         self._options = options
         self._files = files
         self._progress = progress
+        self._is_private = not joins_cluster(options)
+        self._has_ray = False
         self._dispatcher: Dispatcher | None = None
+        self._role: Role | None = None  # of its workers
 
     @property
     def workers(self) -> int:
@@ -53,20 +68,57 @@ class Executor(ExitStack):
         options = self._options
         if options.workers is not None:
             return options.workers > 0
-        if options.address or self._dispatcher:
-            return True
         # Without an output, the job's state is in a temporary folder that other nodes cannot see.
-        if options.cluster_address() and has_output:
+        if options.address or (options.cluster_address() and has_output):
             return True
-        return nominal_seconds / machine.cpus() > _SECONDS_THAT_REPAY_RAY
+        if self.local.job.on_gpu:
+            # One answer for the whole job: a driver that has used a GPU keeps some of its memory.
+            return not has_gpu() or self._most_seconds() > _SECONDS_THAT_REPAY_RAY
+        return self._has_ray or nominal_seconds / machine.cpus() > _SECONDS_THAT_REPAY_RAY
 
-    def run(self, works: Iterator[Work[T]], count: int, on_ray: bool) -> Iterator[T]:
+    def _most_seconds(self) -> float:
+        """Known before any input is read. A token for each byte allows for compressed files."""
+        job = self.local.job
+        tokens = sum(file.size for file in self._files)
+        if self._options.limit:
+            tokens = min(tokens, self._options.limit * job.sizing.most_tokens)
+        return tokens * job.seconds_per_token
+
+    def choose_arithmetic(self, has_output: bool) -> None:
+        """For a new job. It is checked on the device that will compute."""
+        job = self.local.job
+        task = self.local.task
+        needs_gpu = job.on_gpu and job.has_choice_of_arithmetic(self._options)
+        if needs_gpu and self.wants_ray(0, has_output):
+            on_core = replace(job, device=DEFAULT_DEVICE)
+            seconds = _SECONDS_TO_COMPILE + _TOKENS_TO_CALIBRATE * on_core.seconds_per_token
+            work = retried(ChooseArithmetic(self._options, nominal_seconds=seconds))
+            (chosen,) = self.run(iter([work]), 1, on_ray=True, role=Role.CHOOSE)
+            job = job.with_arithmetic([chosen])
+        else:
+            job = job.with_chosen_arithmetic(task.models, self._options, task.threads)
+        self.local = Worker(job, self.local.store, task.models, task.threads)
+
+    def run(
+        self, works: Iterator[Work[T]], count: int, on_ray: bool, role: Role = Role.COMPUTE
+    ) -> Iterator[T]:
         """The results of `count` works, as they finish."""
         if not on_ray or not count:
             return map(self.run_here, works)
-        if self._dispatcher is None:
-            self._dispatcher = self._start_ray()
+        if not self.local.job.on_gpu:
+            role = Role.COMPUTE
+        if self._dispatcher is None or role is not self._role:
+            self._dispatcher = self._start_workers(role)
+            self._role = role
         return self._dispatcher.run(works, count)
+
+    def run_shards(self, works: Iterator[Work[T]], count: int, on_ray: bool) -> Iterator[T]:
+        """As `run`, for works that compute a shard each. A GPU here gets several at once too."""
+        if on_ray or not self.local.job.on_gpu:
+            return self.run(works, count, on_ray)
+        pool = ThreadPoolExecutor(roles.SHARDS_ON_A_GPU, "shard")
+        self.callback(pool.shutdown, cancel_futures=True)
+        return pool.map(self.run_here, works)
 
     def run_here(self, work: Work[T]) -> T:
         outcome = None
@@ -77,39 +129,43 @@ class Executor(ExitStack):
                 return finished.value
             outcome = perform(self.local, call)
 
-    def _start_ray(self) -> Dispatcher:
-        address = self._options.cluster_address()
-        if address or caller_has_ray():
+    def _staffing(self, role: Role) -> roles.Staffing:
+        staff = roles.on_this_machine if self._is_private else roles.on_cluster
+        return staff(self.local.job, self._options, role)
+
+    def _start_ray(self) -> None:
+        workers, threads, gpus = self._staffing(Role.COMPUTE)
+        if not self._is_private:
             logger.info("Using an existing Ray cluster")
-            workers = self._options.workers
-            threads = self._options.threads or 1
-        else:
-            workers, threads = self._fit_this_machine()
-            logger.info("Starting a private Ray, with %d workers of %d threads", workers, threads)
-        self.enter_context(ray_session(address, (workers or 1) * threads))
+            self.enter_context(ray_session(self._options.cluster_address(), cpus=0))
+            return
+        assert workers
+        assert threads
+        logger.info("Starting a private Ray, with %d workers of %d threads", workers, threads)
+        cpus = max(machine.cpus(), workers * threads)
+        self.enter_context(ray_session(None, cpus, workers * gpus))
+
+    def _start_workers(self, role: Role) -> Dispatcher:
+        """In place of any that have another role."""
+        if not self._has_ray:
+            self._start_ray()
+            self._has_ray = True
+            self.callback(self._stop_workers)
         from tokenmill.scheduler.ray_actors import RayCluster, Setup
 
-        setup = Setup(self.local.job, self.local.store, threads, self._shared_locations())
-        dispatcher = Dispatcher(RayCluster(setup, workers), self._progress.note)
-        self.callback(dispatcher.close)
-        return dispatcher
+        self._stop_workers()
+        staffing = self._staffing(role)
+        setup = Setup(self.local.job, self.local.store, role, staffing, self._shared_locations())
+        cluster = RayCluster(setup)
+        if staffing.gpus:
+            release_memory()
+            if not cluster.has_gpus():
+                self._progress.note("The cluster has no GPU yet, so the job waits for one.")
+        return Dispatcher(cluster, self._progress.note, staffing.calls_at_once)
 
-    def _fit_this_machine(self) -> tuple[int, int]:
-        """A count of workers, and the threads of each."""
-        cpus = machine.cpus()
-        model_bytes = sum(model.size for model in self.local.job.models)
-        workers = self._options.workers
-        if self._options.threads:
-            threads = self._options.threads
-        elif workers:
-            threads = max(1, cpus // workers)
-        else:
-            room = (machine.memory() - model_bytes) // (2 * machine.WORKER_BYTES)
-            most_workers = min(_WORKERS_ON_A_MACHINE, max(1, room))
-            threads = math.ceil(cpus / most_workers)
-        workers = workers or max(1, cpus // threads)
-        machine.check_fit(model_bytes, workers)
-        return workers, threads
+    def _stop_workers(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.close()
 
     def _shared_locations(self) -> tuple[Location, ...]:
         """What every node must see: an input from each folder, and a new file in the output."""

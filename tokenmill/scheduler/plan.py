@@ -17,13 +17,16 @@ _LONGEST_SECONDS = 60.0
 _SHORTEST_SECONDS = 2.0
 _SHARDS_IN_SMALL_JOB = 64
 _SHARD_BYTES = 32 << 20  # of input, which a worker holds whole
+# A GPU is done with that much in a fraction of a second, and then waits for its next shard.
+_GPU_SHARD_BYTES = 64 << 20
+_LONGEST_GPU_SECONDS = 20.0  # which is already hours, for a core that takes the job over
 # What even an empty row costs.
 _TOKENS_PER_ROW = 4
 _BYTES_PER_ROW = 256
 
 
 def nominal_seconds(job: Job, sources: Sequence[Source]) -> float:
-    """That one core needs for them."""
+    """That one core, or one GPU, needs for them."""
     tokens = sum(piece.tokens + _TOKENS_PER_ROW * piece.rows for piece in _pieces(sources))
     return tokens * job.seconds_per_token
 
@@ -32,8 +35,10 @@ def extend_plan(
     manifest: Manifest, job: Job, new: Sequence[Source], shard_rows: int | None
 ) -> None:
     """Add shards for `new`, the last of the manifest's sources."""
+    longest_seconds = _LONGEST_GPU_SECONDS if job.on_gpu else _LONGEST_SECONDS
+    shard_bytes = _GPU_SHARD_BYTES if job.on_gpu else _SHARD_BYTES
     shard_seconds = nominal_seconds(job, new) / _SHARDS_IN_SMALL_JOB
-    shard_seconds = min(max(shard_seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+    shard_seconds = min(max(shard_seconds, _SHORTEST_SECONDS), longest_seconds)
     shard_tokens = shard_seconds / job.seconds_per_token
     window_tokens = job.settings.window_tokens
     if window_tokens and not manifest.section_tokens:
@@ -47,7 +52,7 @@ def extend_plan(
         manifest.shard_rows = shard_rows
         manifest.shard_ends += range(start + shard_rows, end, shard_rows)
     else:
-        cuts = _cuts_by_cost(_pieces(new), start, shard_tokens)
+        cuts = _cuts_by_cost(_pieces(new), start, shard_tokens, shard_bytes)
         manifest.shard_ends += [row for row in cuts if row < end]
     # An empty corpus still gets a part, which holds the schema.
     if end > start or not manifest.shard_ends:
@@ -59,12 +64,14 @@ def _pieces(sources: Sequence[Source]) -> Iterator[Piece]:
         yield from (piece for piece in source.pieces if piece.rows)
 
 
-def _cuts_by_cost(pieces: Iterable[Piece], position: int, shard_tokens: float) -> Iterator[int]:
+def _cuts_by_cost(
+    pieces: Iterable[Piece], position: int, shard_tokens: float, shard_bytes: int
+) -> Iterator[int]:
     """The rows at which a shard is full, of tokens or of bytes."""
     filled = 0.0  # the fraction of the open shard that is taken
     for piece in pieces:
         by_tokens = (piece.tokens / piece.rows + _TOKENS_PER_ROW) / shard_tokens
-        by_bytes = (piece.bytes / piece.rows + _BYTES_PER_ROW) / _SHARD_BYTES
+        by_bytes = (piece.bytes / piece.rows + _BYTES_PER_ROW) / shard_bytes
         fraction_per_row = max(by_tokens, by_bytes)
         rows_left = piece.rows
         while rows_left:

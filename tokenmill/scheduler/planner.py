@@ -27,6 +27,7 @@ from tokenmill.scheduler import resume
 from tokenmill.scheduler.executor import Executor
 from tokenmill.scheduler.plan import Layout, Plan, extend_plan
 from tokenmill.scheduler.retries import keyed, retried
+from tokenmill.scheduler.roles import Role
 from tokenmill.tasks.base import SAMPLE_ROWS
 from tokenmill.workers.calls import Call, CheckStaged, HashInput, JoinCorpus, SurveyInput
 from tokenmill.workers.shard import Shard
@@ -193,7 +194,7 @@ class Planner:
             nominal_seconds=sum(source.size for source in inputs) / _JOIN_SPEED,
         )
         on_ray = self.executor.workers > 0
-        (windows,) = self.executor.run(iter([retried(call)]), 1, on_ray)
+        (windows,) = self.executor.run(iter([retried(call)]), 1, on_ray, Role.READ)
         self._whole_stages.add(stage)
         return windows
 
@@ -208,7 +209,7 @@ class Planner:
         self.progress.begin("Reading inputs", len(files), "files")
         works = (keyed(number, retried(call)) for number, call in enumerate(calls))
         results = {}
-        for number, result in self.executor.run(works, len(calls), on_ray):
+        for number, result in self.executor.run(works, len(calls), on_ray, Role.READ):
             results[number] = result
             self.progress.advance(1)
         return [results[number] for number in range(len(calls))]

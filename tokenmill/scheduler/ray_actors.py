@@ -12,13 +12,15 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from tokenmill.core.backends.cuda.devices import is_gpu_fault, require_gpu
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.job.job import Job, ModelRef
 from tokenmill.scheduler.retries import BugError, perform
-from tokenmill.system import cache, machine
+from tokenmill.scheduler.roles import Role, Staffing
+from tokenmill.system import cache
 from tokenmill.system.code_hash import build_name
 from tokenmill.workers.calls import Call
 from tokenmill.workers.worker import Worker
@@ -31,7 +33,8 @@ Chunks = dict[str, list[Any]]  # by a model file's path on the driver: reference
 class Setup:
     job: Job
     store: Store
-    threads: int
+    role: Role
+    staffing: Staffing
     visible: tuple[Location, ...]  # a worker must be able to see these
     version: str = field(default_factory=build_name)
 
@@ -40,19 +43,25 @@ class _MissingModelError(Exception):
     pass
 
 
+class GpuFaultError(Exception):
+    """Raised out of an actor, which is then replaced. A driver need not have CuPy to read it."""
+
+
 class Host:
     """What Ray runs: it brings a worker up on this node, then passes calls to it."""
 
     def start(self, setup: Setup, chunks: Chunks) -> Any:
         """None when ready, or the path of a model file that must be sent, or an error."""
-        os.environ["RAYON_NUM_THREADS"] = str(setup.threads)
-        os.environ["TOKENIZERS_PARALLELISM"] = str(setup.threads > 1).lower()
-        pa.set_cpu_count(setup.threads)
+        threads = setup.staffing.threads or _cpus_for_each_gpu()
+        os.environ["RAYON_NUM_THREADS"] = str(threads)
+        os.environ["TOKENIZERS_PARALLELISM"] = str(threads > 1).lower()
+        pa.set_cpu_count(threads)
         try:
             _check_this_node(setup)
             models = [_on_this_node(model, chunks) for model in setup.job.models]
-            self.worker = Worker(setup.job, setup.store, models, setup.threads)
-            self.worker.warm_up()
+            self.worker = Worker(setup.job, setup.store, models, threads)
+            if setup.role is Role.COMPUTE:
+                self.worker.warm_up()
             gc.freeze()  # or each full collection walks all of numba and Ray
         except _MissingModelError as missing:
             return str(missing)
@@ -61,6 +70,7 @@ class Host:
         except (OSError, MemoryError, ray.exceptions.RayError):
             raise  # another worker may start where this one could not
         except Exception as error:
+            _raise_if_gpu_fault(error)
             return BugError.of(error)
         return None
 
@@ -70,7 +80,20 @@ class Host:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # Rust's panics are no Exceptions
+            _raise_if_gpu_fault(error)
             return BugError.of(error)
+
+
+def _raise_if_gpu_fault(error: BaseException) -> None:
+    if is_gpu_fault(error):
+        raise GpuFaultError(f"a GPU of {socket.gethostname()} faulted: {error}") from None
+
+
+def _cpus_for_each_gpu() -> int:
+    """On this node. The driver cannot tell, since nodes differ and some join later."""
+    this_node = ray.get_runtime_context().get_node_id()
+    (resources,) = [node["Resources"] for node in ray.nodes() if node["NodeID"] == this_node]
+    return max(1, int(resources["CPU"] // resources["GPU"]))
 
 
 def _check_this_node(setup: Setup) -> None:
@@ -85,7 +108,13 @@ def _check_this_node(setup: Setup) -> None:
             raise RequestError(
                 f"{node} cannot see {location}; put the input and -o on shared storage."
             )
-    machine.check_fit(sum(model.size for model in setup.job.models), 1)
+    if setup.staffing.gpus:
+        try:
+            require_gpu()
+        except RequestError as error:
+            raise RequestError(f"{node} cannot compute: {error}") from None
+    if setup.role is not Role.READ:
+        setup.job.check_fit(1)
 
 
 def _on_this_node(model: ModelRef, chunks: Chunks) -> ModelFile:
@@ -122,26 +151,41 @@ def _put_in_chunks(path: str) -> list[Any]:
 
 
 class RayCluster:
-    def __init__(self, setup: Setup, workers: int | None) -> None:
-        """Without a count of `workers`, there are as many as the cluster's nodes can hold."""
+    def __init__(self, setup: Setup) -> None:
         self._setup = ray.put(setup)
-        self._threads = setup.threads
-        self._workers = workers
+        self._workers = setup.staffing.workers
+        # What each worker reserves. Its node's share of CPUs is not known yet, so that counts as 1.
+        self._cpus = setup.staffing.threads or 1
+        self._gpus = setup.staffing.gpus
+        self._calls_at_once = setup.staffing.calls_at_once
         self._model_paths = {path for model in setup.job.models for path in model.paths}
         self._chunks: Chunks = {}
 
     @cached_property
     def _actor(self) -> Any:
-        return ray.remote(num_cpus=self._threads, max_restarts=0, enable_task_events=False)(Host)
+        as_actor = ray.remote(
+            num_cpus=self._cpus,
+            num_gpus=self._gpus,
+            max_concurrency=self._calls_at_once,
+            max_restarts=0,
+            enable_task_events=False,
+        )
+        return as_actor(Host)
+
+    def has_gpus(self) -> bool:
+        return "GPU" in ray.cluster_resources()
 
     def capacity(self) -> int:
         if self._workers:
             return self._workers
-        workers = 0
-        for node in ray.nodes():
-            if node["Alive"]:
-                workers += int(node["Resources"].get("CPU", 0) // self._threads)
+        workers = sum(self._workers_on(node["Resources"]) for node in ray.nodes() if node["Alive"])
         return max(1, workers)  # asking for one makes an autoscaler act
+
+    def _workers_on(self, node: dict[str, float]) -> int:
+        workers = node.get("CPU", 0) // self._cpus
+        if self._gpus:
+            workers = min(workers, node.get("GPU", 0))
+        return int(workers)
 
     def spawn(self) -> tuple[Any, Future[Any]]:
         actor = self._actor.remote()

@@ -64,7 +64,7 @@ def loopback_only() -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None, cpus: int) -> Iterator[None]:
+def ray_session(address: str | None, cpus: int, gpus: int = 0) -> Iterator[None]:
     """The caller's own Ray if there is one, else the cluster at `address`, else a private Ray."""
     if caller_has_ray():
         yield
@@ -89,7 +89,7 @@ def ray_session(address: str | None, cpus: int) -> Iterator[None]:
                 address="local",
                 include_dashboard=False,
                 num_cpus=cpus,
-                num_gpus=0,
+                num_gpus=gpus,
                 resources={"TPU": 0},
                 object_store_memory=_OBJECT_STORE_BYTES,
                 **_QUIET,

@@ -17,7 +17,7 @@ from tokenmill.io.source.schemas import common_type, unify
 from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.job import Job, ModelRef
 from tokenmill.job.request import Request
-from tokenmill.job.stored import check_not_from_later_release
+from tokenmill.job.stored import carried_over, check_not_from_later_release, first_device
 from tokenmill.options import flag
 
 _NAMES = {
@@ -52,7 +52,7 @@ def check_settings(earlier: Manifest, request: Request) -> None:
         changes.append(f"its --model was {names!r}, not {_model_names(request.job.models)!r}")
     for key, now in asked.items():
         before = stored.get(key)
-        if key == "model" or before == now:
+        if key in ("model", "device") or before == now:
             continue
         if key == "precision" and now == earlier.models[0].precision:
             continue  # it is what `auto` chose
@@ -79,14 +79,21 @@ def _model_names(models: Sequence[StoredModel | ModelRef]) -> str:
 
 
 def resumed_job(earlier: Manifest, request: Request) -> Job:
-    """With the arithmetic that the job began with."""
+    """With the arithmetic that the job began with, as far as that holds on this run's device."""
     stored = [Arithmetic.from_dict(model.arithmetic) for model in earlier.models]
+    began_on = first_device(earlier)
+    device = request.job.device
     if needs_upgrade(earlier) and stored[0].uses_bytes:
+        if device != began_on:
+            raise MismatchError(
+                f"The output's 8-bit results are an earlier release's, and can be audited only "
+                f"with --device {began_on}; run that once, and then go on with {device}."
+            )
         # Today's choice also knows which rows need more bits.
         today = request.with_chosen_arithmetic()
         if today.models[0].arithmetic.precision == stored[0].precision:
             return today
-    return request.job.with_arithmetic(stored)
+    return request.job.with_arithmetic([carried_over(each, began_on, device) for each in stored])
 
 
 def check_shard_rows(manifest: Manifest, shard_rows: int | None) -> None:

@@ -4,15 +4,17 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
-from tokenmill.errors import MismatchError, RequestError, StorageError
+from tokenmill.core.backends import GPU
+from tokenmill.core.backends.cuda import devices
+from tokenmill.errors import JobError, MismatchError, RequestError, StorageError
 from tokenmill.io.location import Location
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import Manifest
@@ -23,16 +25,18 @@ from tokenmill.job.destinations import check_output_name, check_report
 from tokenmill.job.request import Request, make_request
 from tokenmill.options import Options
 from tokenmill.progress import Progress, printable
-from tokenmill.scheduler import resume
+from tokenmill.scheduler import resume, roles
 from tokenmill.scheduler.assemble import assemble
 from tokenmill.scheduler.driver import Driver, too_many_errors
-from tokenmill.scheduler.executor import Executor
+from tokenmill.scheduler.executor import Executor, joins_cluster
 from tokenmill.scheduler.planner import Planner
-from tokenmill.scheduler.retries import stopped_by
+from tokenmill.scheduler.retries import keyed, retried, stopped_by
 from tokenmill.scheduler.summary import summarize, summarize_again
 from tokenmill.scheduler.upgrade import OutdatedError, upgrade
+from tokenmill.system import machine
+from tokenmill.workers.calls import ExcerptRow
 from tokenmill.workers.part import output_schema
-from tokenmill.workers.shard import Shard, ShardRows
+from tokenmill.workers.shard import Shard
 from tokenmill.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -57,6 +61,8 @@ def run_job(
     started = time.monotonic()
     with ExitStack() as stack:
         stack.callback(progress.close)
+        stack.enter_context(_reporting_gpu_faults())
+        _check_gpus(options)
         folder = output
         if folder is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenmill-"))
@@ -70,6 +76,7 @@ def run_job(
             raise RequestError(str(error)) from None
         except OSError as error:
             raise RequestError(f"Cannot start: {reason_of(error)}.") from None
+        _mention_idle_gpu(options, progress)
         progress.begin("Preparing the model")
         if options.dry_run:
             from tokenmill.scheduler.estimate import estimate
@@ -86,6 +93,34 @@ def run_job(
         except OSError as error:
             raise stopped_by(error) from None
         return summary, table
+
+
+def _check_gpus(options: Options) -> None:
+    """A cluster's GPUs are checked by its workers, since its driver needs none."""
+    if options.device != GPU:
+        return
+    if options.workers == 0 or not joins_cluster(options):
+        machine.check_gpu_workers_fit(roles.gpus_to_use(options))
+
+
+def _mention_idle_gpu(options: Options, progress: Progress) -> None:
+    if options.device is None and progress.is_shown and not devices.is_interpreted():
+        with suppress(RequestError):
+            name = devices.usable_gpus()[0].name
+            progress.note(f"This runs on CPUs; pass --device cuda to use the {name}.")
+
+
+@contextmanager
+def _reporting_gpu_faults() -> Iterator[None]:
+    """Of this process's own GPU. Unlike a worker, it cannot be replaced."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not devices.is_gpu_fault(error):
+            raise
+        raise JobError(
+            f"The GPU faulted ({error}); run the same command in a new process to resume."
+        ) from None
 
 
 class _Finished(NamedTuple):
@@ -164,19 +199,20 @@ class _Run:
         """A MismatchError comes before any result in the output has changed."""
         request = self.request
         options = request.options
+        job = request.job
         if earlier:
             resume.check_settings(earlier, request)
             job = resume.resumed_job(earlier, request)
         elif self.arithmetic:
-            job = request.job.with_arithmetic([self.arithmetic])
-        else:
-            job = request.with_chosen_arithmetic()
+            job = job.with_arithmetic([self.arithmetic])
         worker = Worker(job, self.store, request.models, request.threads)
 
         with Executor(worker, options, request.files, self.progress) as executor:
+            if not earlier and not self.arithmetic:
+                executor.choose_arithmetic(self.has_output)
             planner = Planner(executor, request.files, options, self.progress)
             driver = self._plan(planner, store, earlier)
-            schema = output_schema(worker.task, decode_schema(driver.plan.manifest.kept))
+            schema = output_schema(executor.local.task, decode_schema(driver.plan.manifest.kept))
             summary = self._of_finished_file(driver, schema) or self._compute(driver, schema)
             summary["output"] = store.output.name if self.has_output else None
             if options.report:
@@ -233,14 +269,18 @@ class _Run:
         from tokenmill.reports.html import write_report
 
         check_report(path, self.request.files)  # hours may have passed
-        worker = driver.executor.local
+        executor = driver.executor
         worst = summary.get("worst_rows", [])
         driver.planner.restage(driver.plan.manifest, {row["file"] for row in worst})
-        worst_rows = []
-        for row in worst:
+        works = []
+        for number, row in enumerate(worst):
             shard = Shard.of_slices(driver.plan.layout.slices(row["index"], row["index"] + 1))
-            worst_rows.append(ShardRows.read(shard, worker.corpus).rows([0]))
-        write_report(path, summary, worker.task, worst_rows)
+            works.append(keyed(number, retried(ExcerptRow(shard))))
+        # An excerpt may run the model, and the driver may have no GPU.
+        on_ray = driver.job.on_gpu and executor.wants_ray(0, self.has_output)
+        by_number = dict(executor.run(iter(works), len(works), on_ray))
+        excerpts = [by_number[number] for number in range(len(worst))]
+        write_report(path, summary, executor.local.task, excerpts)
 
 
 def _record_of_format_1(store: Store) -> FileRecord:

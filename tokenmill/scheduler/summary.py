@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.job.request import Request
 from tokenmill.scheduler.driver import Driver
@@ -34,6 +35,7 @@ class JobSummary(msgspec.Struct, omit_defaults=True):
     shards_reused: int
     shards_outdated: int  # computed again in this run, since a release changed their results
     arithmetic_versions: dict[str, int]  # how many shards each has computed
+    devices: dict[str, int]  # how many shards each has computed
     workers: int
     max_tokens_from: str | None = None
     worst_rows: list[WorstRow] = []
@@ -43,6 +45,8 @@ def summarize(request: Request, driver: Driver) -> dict[str, Any]:
     """Flat, as `--json` prints it."""
     plan = driver.plan
     model = driver.job.models[0]
+    # As the job began. Shards on another device have the same precision, or a higher one.
+    arithmetic = Arithmetic.from_dict(plan.manifest.models[0].arithmetic)
     counts = driver.totals.counts
     of_job = JobSummary(
         task=driver.job.task,
@@ -53,12 +57,13 @@ def summarize(request: Request, driver: Driver) -> dict[str, Any]:
         null_rows=counts["null_rows"],
         truncated_rows=counts["truncated_rows"],
         tokens=counts["tokens"],
-        precision=model.arithmetic.precision,
-        accuracy=model.arithmetic.accuracy,
+        precision=arithmetic.precision,
+        accuracy=arithmetic.accuracy,
         shards=len(plan),
         shards_reused=driver.shards_reused,
         shards_outdated=driver.shards_outdated,
         arithmetic_versions=_shards_by_version(plan.manifest),
+        devices=dict(sorted(driver.shards_by_device.items())),
         workers=driver.executor.workers,
         max_tokens_from=request.origins.get("max_tokens"),
         worst_rows=[_worst_row(plan.layout, -int(place)) for _, place in driver.totals.worst],

@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenmill.errors import RequestError
 
 WORKER_BYTES = 400 << 20  # besides the weights, which workers share
+_GPU_WORKER_BYTES = 2 << 30  # nominal: CUDA, Triton, a shard and its results
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _VERSION_2 = ""  # where version 1 names a controller
@@ -46,6 +47,17 @@ def check_fit(model_bytes: int, workers: int) -> None:
             f"The weights take {model_bytes / 2**30:.1f} GiB and {workers} worker(s) "
             f"{worker_bytes / 2**30:.1f} GiB more, but there is {available / 2**30:.1f} GiB "
             "of memory; use a smaller quantisation or fewer workers."
+        )
+
+
+def check_gpu_workers_fit(workers: int) -> None:
+    """Their weights only pass through this machine's memory."""
+    needed = workers * _GPU_WORKER_BYTES
+    available = memory()
+    if needed > available:
+        raise RequestError(
+            f"{workers} GPU worker(s) take {needed / 2**30:.1f} GiB of the machine's own memory, "
+            f"but there is {available / 2**30:.1f} GiB; allow more, or use fewer --workers."
         )
 
 

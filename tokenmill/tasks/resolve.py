@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import tokenizers
 
-from tokenmill.core.backends import BACKENDS
+from tokenmill.core.backends import BACKENDS, GPU
+from tokenmill.core.backends.cuda.devices import require_gpu
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.special import Special, special_from_gguf, special_from_pipeline
 from tokenmill.core.text.tokenizer import TextSettings
@@ -40,6 +41,13 @@ def refuse_missing_device(device: str | None) -> None:
         raise RequestError(
             f"This version has no back end for --device {device}; use {' or '.join(BACKENDS)}."
         )
+
+
+def require_device(device: str | None) -> None:
+    """Refuse a device that this process cannot compute on."""
+    refuse_missing_device(device)
+    if device == GPU:
+        require_gpu()
 
 
 def stored_pooling(model: ModelFile) -> str | None:

@@ -5,21 +5,26 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 import pyarrow as pa
 
+from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.io.output.manifest import Verdict
 from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.source.corpus import Slice, Source
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.workers.shard import Shard
+from tokenmill.options import Options
+from tokenmill.tasks.presentation import Excerpt
+from tokenmill.workers.shard import Shard, ShardRows
 from tokenmill.workers.worker import Target, Worker
 
 T = TypeVar("T")
 
 
 class Call(msgspec.Struct, Generic[T], frozen=True, kw_only=True):
-    nominal_seconds: float = 0  # that it takes one core
+    nominal_seconds: float = 0  # that it takes one core, or one GPU
     pause: float = 0  # seconds that the worker waits first
     # Whether its time says how fast the workers compute.
     shows_speed: ClassVar[bool] = False
+    # Whether a worker can run several such calls at once.
+    may_overlap: ClassVar[bool] = False
 
     def run(self, worker: Worker) -> T:
         raise NotImplementedError
@@ -35,6 +40,18 @@ class Ping(Call[None], frozen=True):
 
     def __str__(self) -> str:
         return "pinging a worker"
+
+
+class ChooseArithmetic(Call[Arithmetic], frozen=True):
+    options: Options
+
+    def run(self, worker: Worker) -> Arithmetic:
+        task = worker.task
+        job = worker.job.with_chosen_arithmetic(task.models, self.options, task.threads)
+        return job.models[0].arithmetic
+
+    def __str__(self) -> str:
+        return "choosing the number formats"
 
 
 class HashInput(Call[str], frozen=True):
@@ -84,6 +101,7 @@ class ComputeShard(Call[Receipt], frozen=True):
     shard: Shard
     target: Target
     shows_speed: ClassVar[bool] = True
+    may_overlap: ClassVar[bool] = True
 
     def run(self, worker: Worker) -> Receipt:
         return worker.run(self.shard, self.target)
@@ -115,6 +133,16 @@ class TryRows(Call[None], frozen=True):
 
     def __str__(self) -> str:
         return f"trying rows {self.start} to {self.stop} of shard {self.shard.index}"
+
+
+class ExcerptRow(Call[Excerpt], frozen=True):
+    shard: Shard  # of one row
+
+    def run(self, worker: Worker) -> Excerpt:
+        return worker.task.excerpt(ShardRows.read(self.shard, worker.corpus).rows([0]))
+
+    def __str__(self) -> str:
+        return "making an excerpt for the report"
 
 
 class AuditShard(Call[Verdict], frozen=True):

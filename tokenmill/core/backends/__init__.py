@@ -11,6 +11,7 @@ GPU = "cuda"
 # By the name that --device takes.
 BACKENDS = {
     "cpu": "tokenmill.core.backends.cpu.backend:CpuBackend",
+    GPU: "tokenmill.core.backends.cuda.backend:CudaBackend",
 }
 
 

@@ -4,6 +4,7 @@ It asks NVIDIA's driver, which applies CUDA_VISIBLE_DEVICES itself. None of thes
 context, so they take no memory on a GPU.
 """
 
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -64,6 +65,14 @@ def is_gpu_fault(error: BaseException) -> bool:
     if cupy is None:
         return False
     return isinstance(error, cupy.cuda.runtime.CUDARuntimeError | cupy.cuda.driver.CUDADriverError)
+
+
+def release_memory() -> None:
+    """Give back what CuPy keeps of this process's earlier work, so that a worker can have it."""
+    cupy = sys.modules.get("cupy")
+    if cupy is not None:
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def _require_package(name: str) -> None:
