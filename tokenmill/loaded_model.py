@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.backends import GPU
 from tokenmill.errors import RequestError
 from tokenmill.io.source.memory import read_memory
 from tokenmill.io.source.pieces import tidied
@@ -21,7 +22,7 @@ from tokenmill.tasks.embed.task import EmbedTask
 from tokenmill.tasks.embed.vectors import encode_vectors, finish_vectors
 from tokenmill.tasks.perplexity.settings import JOINED_PROTOCOLS
 from tokenmill.tasks.registry import all_options, check_options, options_of, tasks_with
-from tokenmill.tasks.resolve import refuse_missing_device
+from tokenmill.tasks.resolve import require_device
 from tokenmill.tasks.results import numbers
 
 _ROWS_AT_ONCE = 4096
@@ -36,12 +37,14 @@ class Model:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._arguments = os.fspath(model), options
         self._options = _checked(None, options)
+        require_device(self._options.get("device"))
         self._loader = Loader(model, self._options.get("tokenizer"))
         self._file = self._loader.file
         self._tasks: dict[object, Task] = {}
         self._lock = threading.Lock()  # so that each task is made once
         self._refuse_idle_options()
-        machine.check_fit(self._file.size, 1)
+        if self._options.get("device") != GPU:
+            machine.check_fit(self._file.size, 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reload, self._arguments
@@ -52,7 +55,6 @@ class Model:
     def _refuse_idle_options(self) -> None:
         """Refuse an option that no call on this model could act on."""
         transformer = self._file.transformer
-        refuse_missing_device(self._options.get("device"))
         tasks = {"embed"}
         if transformer.output is not None:
             tasks |= {"perplexity", "rerank"}

@@ -66,7 +66,7 @@ class Loader:
         if arithmetic:
             job = job.with_arithmetic([arithmetic])
         elif self.job and self.job.task == name and not options.precision:
-            job = job.with_arithmetic([self.job.arithmetic])
+            job = job.with_arithmetic([self.job.arithmetic_on(job.device)])
         else:
             job = job.with_chosen_arithmetic([self.file], options, threads)
         task = job.make_task([self.file], threads)
