@@ -12,6 +12,7 @@ from tokenmill.server.config import ServerConfig
 from tokenmill.server.endpoint import Call, Endpoint
 from tokenmill.server.errors import HttpError
 from tokenmill.server.exchange import Exchange
+from tokenmill.server.routes.openapi import documenting
 from tokenmill.server.routes.table import ENDPOINTS
 from tokenmill.server.service import Service
 
@@ -29,7 +30,7 @@ def create_app(config: ServerConfig, api_key: str | None = None) -> Starlette:
         service.queue.close()
 
     routes = []
-    for endpoint in endpoints:
+    for endpoint in [*endpoints, *documenting(endpoints)]:
         exchange = Exchange(endpoint, service, api_key)
         routes.append(Route(endpoint.path, exchange, methods=[endpoint.method]))
     routes.append(Route("/{path:path}", Exchange(_UNKNOWN, service, api_key)))

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from tokenmill.server.errors import ErrorFormat, openai_error
 from tokenmill.server.models import ServedModel, ServedModels
-from tokenmill.server.service import Service
+from tokenmill.server.service import Service, estimate_tokens, rows_with_seconds
 from tokenmill.server.workload import Workload
 
 Parser = Callable[[Any, ServedModels], Workload]  # from a decoded body
@@ -60,8 +60,15 @@ def computing_endpoint(
     """An endpoint that puts its request's rows through the queue."""
 
     async def handler(call: Call) -> Any:
-        workload = parse(call.body, call.service.models)
-        results = await call.service.compute(workload.task, workload.rows)
+        service = call.service
+        workload = parse(call.body, service.models)
+        task = workload.task
+        longest = task.settings.sizing.most_tokens
+        tokens = []
+        for value, second_value in rows_with_seconds(workload.rows):
+            tokens.append(min(longest, estimate_tokens(value) + estimate_tokens(second_value)))
+        service.queue.admit(sum(tokens))
+        results = await service.compute(task, workload.rows, tokens)
         answer = workload.reply(results)
         call.count(workload.model, total_tokens(results))
         return answer

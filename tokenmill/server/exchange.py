@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tokenmill.core.backends.cuda.devices import is_gpu_fault
 from tokenmill.errors import RequestError
 from tokenmill.server.bodies import Holding, decode, json_response
 from tokenmill.server.endpoint import Call, Endpoint
@@ -55,6 +56,8 @@ class Exchange:
         except (HttpError, RequestError) as error:
             refusal = as_http_error(error)
         except Exception as error:
+            if is_gpu_fault(error):
+                self._service.is_healthy = False
             _log.error("A request failed: %s", describe_failure(error))
             refusal = HttpError(500, "The server failed on this request; its log says where.")
         return json_response(self._endpoint.errors(refusal), refusal.status, refusal.headers)

@@ -8,6 +8,7 @@ point its own name at 127.0.0.1, but then that name is in the Host header.
 import hmac
 import ipaddress
 import os
+from functools import lru_cache
 from pathlib import Path
 
 from starlette.requests import Request
@@ -31,6 +32,7 @@ def read_api_key(path: str | None = None) -> str | None:
     return key
 
 
+@lru_cache(64)
 def is_loopback(host: str) -> bool:
     if host == "localhost":
         return True

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
+from tokenmill.core.backends import GPU
 from tokenmill.errors import RequestError
 from tokenmill.loader import VOCABULARY_OPTIONS, Loader, overridden, without
 from tokenmill.options import flag
@@ -16,7 +17,7 @@ from tokenmill.server.errors import HttpError
 from tokenmill.system import machine
 from tokenmill.tasks.base import Task
 from tokenmill.tasks.registry import check_options, options_of, tasks_with
-from tokenmill.tasks.resolve import refuse_missing_device
+from tokenmill.tasks.resolve import require_device
 
 QUERY_SUFFIX = ":query"  # makes a second name for a model, under which it embeds queries
 _TASKS_KEPT = 64  # for each model. They share its weights and tokenizers, so each is small.
@@ -93,7 +94,18 @@ class ServedModel:
         message = str(error).replace(self.file.label, self.name)
         return _FLAG.sub(lambda found: found[1].replace("-", "_"), message)
 
-    def query_prompt(self) -> str:
+    def prompt_options(self, name: str | None) -> dict[str, Any]:
+        """The options that put that prompt before each input. A document gets the served one."""
+        if not name or name == "document":
+            return {}
+        if name == "query":
+            return {"prompt": self._query_prompt()}
+        if name not in self.file.prompts:
+            names = ", ".join(dict.fromkeys(["query", "document", *self.file.prompts]))
+            raise HttpError(422, f"prompt_name must be one of {names}.", "prompt_name")
+        return {"prompt_name": name}
+
+    def _query_prompt(self) -> str:
         try:
             return self._loader.query_prompt(self.job_options())
         except RequestError:
@@ -125,14 +137,15 @@ class ServedModels:
         if config.names and len(config.names) != len(config.models):
             raise RequestError("Give one --name for each model, in their order, or none.")
         options = check_options(None, dict(config.options)).given()
-        refuse_missing_device(options.get("device"))
+        require_device(options.get("device"))
         self.all: list[ServedModel] = []
         for index, source in enumerate(config.models):
             name = config.names[index] if config.names else None
             self.all.append(ServedModel(source, name, options))
         self._refuse_idle_options(options)
         self._refuse_equal_names()
-        machine.check_fit(sum(model.file.size for model in self.all), 1)
+        if options.get("device") != GPU:
+            machine.check_fit(sum(model.file.size for model in self.all), 1)
         # A client may also name a model as the command did.
         self._by_name = {model.source: model for model in self.all}
         for model in self.all:

@@ -12,16 +12,18 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenmill.server.errors import HttpError
 from tokenmill.server.metrics import Metrics
 
 # Computes rows, and returns a list or a table with a result for each. Equal steps share a pass.
 Step = Callable[[list[Any]], Any]
+Result = TypeVar("Result")
 
 # One pass's tokenizing, and the idle threads at its end, overlap with the other's arithmetic.
 _PASSES_AT_ONCE = 2
+_LEAST_SECOND_PASS = 0.25  # of the budget
 
 
 @dataclass(eq=False)
@@ -53,7 +55,7 @@ class Queue:
         self._metrics = metrics
         self._waiting: dict[Step, list[_Slice]] = {}  # heaps, none of them empty
         self._clock = 0
-        self._running = 0
+        self._running: list[int] = []  # the tokens of each pass
         self._threads = ThreadPoolExecutor(_PASSES_AT_ONCE, "tokenmill-pass")
 
     def admit(self, tokens: int) -> None:
@@ -86,6 +88,11 @@ class Queue:
                 self._drop(request)
         return [request.results[index] for index in range(request.slices)]
 
+    async def call(self, function: Callable[[], Result], tokens: int) -> Result:
+        """Run work that is not rows, such as tokenizing, as a pass of its own."""
+        slices = await self.run(lambda _: [function()], [None], [tokens])
+        return slices[0][0]
+
     def close(self) -> None:
         self._threads.shutdown()
 
@@ -103,9 +110,19 @@ class Queue:
     def _start_passes(self) -> None:
         """A pass takes what is waiting now, and never waits for more."""
         loop = asyncio.get_running_loop()
-        while self._waiting and self._running < _PASSES_AT_ONCE:
-            self._running += 1
-            self._threads.submit(self._run_pass, loop, self._take_pass())
+        while self._waiting and self._may_start_pass():
+            slices = self._take_pass()
+            self._running.append(_tokens_of(slices))
+            self._threads.submit(self._run_pass, loop, slices)
+
+    def _may_start_pass(self) -> bool:
+        """Each pass reads all the weights, so a few rows beside a running pass would slow both."""
+        if not self._running:
+            return True
+        if len(self._running) == _PASSES_AT_ONCE:
+            return False
+        is_overlong = self._running[0] > self.pass_tokens  # a row that could not be cut
+        return is_overlong or self.tokens >= self.pass_tokens * _LEAST_SECOND_PASS
 
     def _take_pass(self) -> list[_Slice]:
         step = min(self._waiting, key=lambda step: self._waiting[step][0].stamp)
@@ -125,9 +142,10 @@ class Queue:
         loop.call_soon_threadsafe(self._end_pass, slices, _outcomes(slices))
 
     def _end_pass(self, slices: list[_Slice], outcomes: list[Any]) -> None:
-        self._running -= 1
+        tokens = _tokens_of(slices)
+        self._running.remove(tokens)
         self._start_passes()
-        self._metrics.pass_tokens.observe(sum(part.tokens for part in slices))
+        self._metrics.pass_tokens.observe(tokens)
         for part, outcome in zip(slices, outcomes, strict=True):
             request = part.request
             if request.done.done():  # its client left, or another of its slices failed
@@ -138,6 +156,10 @@ class Queue:
             request.results[part.index] = outcome
             if len(request.results) == request.slices:
                 request.done.set_result(None)
+
+
+def _tokens_of(slices: list[_Slice]) -> int:
+    return sum(part.tokens for part in slices)
 
 
 def _cut(tokens: Sequence[int], budget: int) -> Iterator[slice]:

@@ -1,12 +1,14 @@
 """What the routes of one server share: its models, its queue and its metrics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.backends import GPU
+from tokenmill.core.text.messages import is_chat
 from tokenmill.io.source.values import BYTES_PER_TOKEN
 from tokenmill.server.bodies import HeldBytes
 from tokenmill.server.config import ServerConfig
@@ -28,6 +30,7 @@ class Service:
         self.models = ServedModels(config)
         for model in self.models.all:
             model.load()
+        self.is_healthy = True
         self.metrics = Metrics()
         self.held = HeldBytes(_BODIES_HELD * config.max_body_bytes)
         pass_tokens = config.pass_tokens or _default_pass_tokens(self.models.all[0].base)
@@ -37,15 +40,10 @@ class Service:
         self.metrics.queue_tokens.set_function(lambda: self.queue.tokens)
         self.metrics.held_bytes.set_function(lambda: self.held.total)
 
-    async def compute(self, task: Task, rows: Rows) -> pa.Table:
-        """What `task.compute` gives, by way of the queue."""
-        second_values = rows.second_values or [None] * len(rows.values)
-        pairs = list(zip(rows.values, second_values, strict=True))
-        most = task.settings.sizing.most_tokens
-        tokens = [min(most, estimate_tokens(a) + estimate_tokens(b)) for a, b in pairs]
-        self.queue.admit(sum(tokens))
+    async def compute(self, task: Task, rows: Rows, tokens: Sequence[int]) -> pa.Table:
+        """What `task.compute` gives, by way of the queue, for rows of about that many tokens."""
         step = _ComputeRows(task, has_second=rows.second_values is not None)
-        return pa.concat_tables(await self.queue.run(step, pairs, tokens))
+        return pa.concat_tables(await self.queue.run(step, rows_with_seconds(rows), tokens))
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,17 @@ class _ComputeRows:
         return self.task.compute(Rows(values, second_values))
 
 
+def rows_with_seconds(rows: Rows) -> list[tuple[Any, Any]]:
+    """Each value, with its query or prompt, or else with None."""
+    second_values = rows.second_values or [None] * len(rows.values)
+    return list(zip(rows.values, second_values, strict=True))
+
+
 def estimate_tokens(value: Any) -> int:
     """Rows are tokenized in their pass, so that a refused or abandoned one costs nothing."""
     if value is None:
         return 0
-    if isinstance(value, list | np.ndarray):
+    if isinstance(value, list) and not is_chat(value):
         return len(value) + _EDGE_TOKENS
     if isinstance(value, str):
         return len(value.encode()) // BYTES_PER_TOKEN + _EDGE_TOKENS
@@ -71,4 +75,4 @@ def estimate_tokens(value: Any) -> int:
 
 
 def _default_pass_tokens(task: Task) -> int:
-    return _CPU_PASS_TOKENS * task.threads if task.device == "cpu" else _GPU_PASS_TOKENS
+    return _GPU_PASS_TOKENS if task.device == GPU else _CPU_PASS_TOKENS * task.threads

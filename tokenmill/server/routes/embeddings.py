@@ -115,14 +115,7 @@ def _options(body: EmbeddingsRequest | TeiEmbedRequest, model: ServedModel) -> d
     if len(wanted) > 1:
         message = "model, input_type and prompt_name ask for different prompts; give one of them."
         raise HttpError(422, message)
-    if wanted == {"query"}:
-        options["prompt"] = model.query_prompt()
-    elif wanted - {"document"}:
-        if body.prompt_name not in model.file.prompts:
-            names = ", ".join(dict.fromkeys(["query", "document", *model.file.prompts]))
-            raise HttpError(422, f"prompt_name must be one of {names}.", "prompt_name")
-        options["prompt_name"] = body.prompt_name
-    return options
+    return options | model.prompt_options(wanted.pop() if wanted else None)
 
 
 def _vectors(results: pa.Table) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Every route module's endpoints. A new module adds one line."""
 
-from tokenmill.server.routes import embeddings, rerank, status
+from tokenmill.server.routes import embeddings, perplexity, rerank, status, tokens
 
 ENDPOINTS = [
     *embeddings.ENDPOINTS,
     *rerank.ENDPOINTS,
+    *perplexity.ENDPOINTS,
+    *tokens.ENDPOINTS,
     *status.ENDPOINTS,
 ]
