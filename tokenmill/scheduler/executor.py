@@ -142,7 +142,8 @@ class Executor(ExitStack):
         assert workers
         assert threads
         logger.info("Starting a private Ray, with %d workers of %d threads", workers, threads)
-        cpus = max(machine.cpus(), workers * threads)
+        readers = self._staffing(Role.READ).workers or 0
+        cpus = max(readers, workers * threads)
         self.enter_context(ray_session(None, cpus, workers * gpus))
 
     def _start_workers(self, role: Role) -> Dispatcher:
