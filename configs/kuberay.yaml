@@ -1,6 +1,8 @@
 # kubectl apply -f configs/kuberay.yaml, on a cluster with the KubeRay operator.
 # The image needs Python 3.11 or later and `pip install` of this repository. Object storage
 # credentials come from the secret. If the job is retried, it resumes from its output.
+# For GPUs, put the extra `cuda` in the image, add --device cuda to the entrypoint, and use the
+# second `limits` below. The head needs no GPU.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -38,3 +40,4 @@ spec:
                 envFrom: [{secretRef: {name: object-storage}}]
                 resources:
                   limits: {cpu: "16", memory: 16Gi}
+                  # limits: {cpu: "16", memory: 32Gi, nvidia.com/gpu: 1}
