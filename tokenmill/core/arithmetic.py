@@ -1,6 +1,6 @@
 """The number formats that a job computes in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -30,6 +30,15 @@ class Arithmetic:
     # or if the first `dimensions` of its vector have more cancellation than this. See `Pooled`.
     dimensions: int | None = None
     most_cancellation: float | None = None
+
+    def for_rows_with(self, bits: Bits) -> "Arithmetic":
+        if bits is Bits.SIXTEEN:
+            return Arithmetic("high")
+        if bits is Bits.FLOAT:
+            return Arithmetic("exact")
+        if bits is Bits.EIGHT:
+            return replace(self, narrowed=())
+        return self
 
     @property
     def uses_bytes(self) -> bool:

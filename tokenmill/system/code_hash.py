@@ -9,7 +9,13 @@ from tokenmill.version import __version__
 _PACKAGE = Path(__file__).parent.parent
 
 # Kernels take long to compile, so theirs is the short list. A test holds it to their imports.
-KERNEL_SOURCES = ("core/backends/cpu/kernels/*.py", "core/shapes.py")
+_CONSTANTS = ("core/shapes.py", "core/backends/gelu.py")
+KERNEL_SOURCES = ("core/backends/cpu/kernels/*.py", *_CONSTANTS)
+GPU_KERNEL_SOURCES = (
+    "core/backends/cuda/kernels/*.py",
+    "core/backends/cuda/compiler.py",
+    *_CONSTANTS,
+)
 # Whatever runs a model may depend on any of these.
 MODEL_SOURCES = ("core/**/*.py", "data/*.txt")
 

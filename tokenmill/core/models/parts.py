@@ -41,6 +41,16 @@ class Matrix:
     def size(self) -> int:
         return len(self.rows) * self.inputs
 
+    def rows_by_tensor(self, rows: np.ndarray) -> list[np.ndarray]:
+        """For each tensor, where it has those entries of `rows`, or -1 if it does not."""
+        by_tensor = []
+        start = 0
+        for tensor in self.tensors:
+            stop = start + len(tensor.data)
+            by_tensor.append(np.where((rows >= start) & (rows < stop), rows - start, -1))
+            start = stop
+        return by_tensor
+
 
 @dataclass(frozen=True, eq=False)
 class Norm:

@@ -17,7 +17,6 @@ from tokenmill.core.backends.cpu.team import Team
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.models.batch import Batch, Sequences
 
-_PRECISION_OF = {Bits.SIXTEEN: "high", Bits.FLOAT: "exact"}
 # Enough rows to repay fetching the weights, and few enough to keep activations in cache.
 # Smaller and larger batches are no faster.
 _BATCH_TOKENS = 512
@@ -63,7 +62,7 @@ class CpuBackend(Backend):
         """The weights for fragile rows are loaded when a row first needs them."""
         with self._loading:
             if bits not in self._packed:
-                arithmetic = Arithmetic(_PRECISION_OF[bits])
+                arithmetic = self.arithmetic.for_rows_with(bits)
                 self._packed[bits] = self._load([arithmetic] * len(self.models))
             return self._packed[bits]
 

@@ -14,15 +14,17 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.core.backends.calibration import Visit, conditioning
 from tokenmill.core.backends.cpu import input_embedding
-from tokenmill.core.backends.cpu.calibration import conditioning, visit_inputs
 from tokenmill.core.backends.cpu.gptq import Gptq
 from tokenmill.core.backends.cpu.kernels import target
 from tokenmill.core.backends.cpu.keys import model_key
 from tokenmill.core.backends.cpu.packing import Format, PackedMatrix
 from tokenmill.core.backends.cpu.scratch import Scratch, aligned_zeros
+from tokenmill.core.backends.cpu.watching import visit_inputs
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.checkpoint.samples import sample_tokens
+from tokenmill.core.models.batch import Sequences
 from tokenmill.core.models.parts import Matrix
 from tokenmill.system import cache, machine
 
@@ -94,7 +96,7 @@ class ModelWeights:
         narrows = can_narrow(model)
         wide: Packed = {}
         narrow: Packed = {}
-        for matrix, channels in conditioning(model, self._for_calibration).items():
+        for matrix, channels in conditioning(model, model_key(model), self._visit_inputs).items():
             wide[matrix] = PackedMatrix(matrix, np.uint8, channels)
             if narrows:
                 narrow[matrix] = PackedMatrix(matrix, np.int8, channels)
@@ -109,9 +111,10 @@ class ModelWeights:
         self._add_stored_products(every)
         return wide, narrow
 
-    def _for_calibration(self) -> Packed:
-        """Not kept, since the job itself may never need 16 bits."""
-        return self._rounded_to_nearest(np.int16) | self._always_float32
+    def _visit_inputs(self, samples: Sequences, visit: Visit) -> None:
+        """These weights are not kept, since the job itself may never need 16 bits."""
+        packed = self._rounded_to_nearest(np.int16) | self._always_float32
+        visit_inputs(self._model, packed, samples, visit)
 
     def _gptq(self, every: Sequence[PackedMatrix]) -> list[bytes]:
         found: dict[PackedMatrix, bytes] = {}
@@ -123,8 +126,7 @@ class ModelWeights:
             for packed in formats:
                 found[packed] = b"".join(packed.packed_bytes(gptq.quantize_rows))
 
-        samples = sample_tokens(self._model, held_out=False)
-        visit_inputs(self._model, self._for_calibration(), samples, pack)
+        self._visit_inputs(sample_tokens(self._model, held_out=False), pack)
         # A matrix that the samples did not reach, such as a rare expert's, is rounded to nearest.
         return [found.get(packed) or b"".join(packed.packed_bytes()) for packed in every]
 

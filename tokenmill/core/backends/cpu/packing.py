@@ -4,13 +4,13 @@ Weights that are not resident stay in their GGUF and are packed a slice at a tim
 by the same code and so to the same bits.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.core.backends.calibration import Conditioning, mean_row
 from tokenmill.core.backends.cpu.kernels import dequantize, linear, quantize
 from tokenmill.core.backends.cpu.kernels.elementary import IDENTITY
 from tokenmill.core.backends.cpu.scratch import Scratch
@@ -24,15 +24,7 @@ Quantized = tuple[np.ndarray, np.ndarray]  # codes, and each row's terms
 # From floats and their channels' gain and shift, it fills in codes and terms.
 Quantizer = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
 _SLICE_WEIGHTS = 1 << 16  # packed at a time: the floats and codes fit the level 2 cache
-_SAMPLE_ROWS = 1024
 _NO_CHANNELS = np.zeros((2, 0), np.float32)
-
-
-class Conditioning(NamedTuple):
-    """For int8: inputs become (x - mean) * gain, and the weights and bias make up for it."""
-
-    mean: np.ndarray
-    gain: np.ndarray
 
 
 class Panels(NamedTuple):
@@ -69,20 +61,11 @@ def read_weights(matrix: Matrix, rows: np.ndarray, scratch: Scratch) -> np.ndarr
         width += 1  # a column of zeros, for the index -1
     out = scratch.get("weights", len(rows), padded(width))
     out[rows < 0] = 0
-    start = 0
-    for tensor in matrix.tensors:
-        places = ((rows >= start) & (rows < start + len(tensor.data))).nonzero()[0]
+    for tensor, sources in zip(matrix.tensors, matrix.rows_by_tensor(rows), strict=True):
+        places = (sources >= 0).nonzero()[0]
         if len(places):
-            read_rows(tensor, rows[places] - start, places, out)
-        start += len(tensor.data)
+            read_rows(tensor, sources[places], places, out)
     return out if matrix.columns is None else np.ascontiguousarray(out[:, matrix.columns])
-
-
-def sample_weights(matrix: Matrix) -> np.ndarray:
-    """Rows from all over the matrix, as float64."""
-    rows = matrix.rows[matrix.rows >= 0]
-    stride = math.ceil(len(rows) / _SAMPLE_ROWS)
-    return read_weights(matrix, rows[::stride], Scratch()).astype(np.float64)
 
 
 class PackedMatrix:
@@ -133,10 +116,7 @@ class PackedMatrix:
 
     @cached_property
     def _mean_row(self) -> np.ndarray:
-        """A softmax ignores what all rows have in common, and codes are finer without it."""
-        if self.matrix.logits:
-            return sample_weights(self.matrix).mean(axis=0).astype(np.float32)
-        return np.zeros(self.inputs, np.float32)
+        return mean_row(self.matrix)
 
     def _slices(
         self, start: int, stop: int, scratch: Scratch, quantizer: Quantizer

@@ -22,6 +22,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     polynomial,
     rint,
 )
+from tokenmill.core.backends.gelu import LOG2_TAIL
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # stands for minus infinity, and can be subtracted from itself
@@ -33,8 +34,6 @@ IDENTITY, GELU, GELU_TANH, SILU, RELU, TANH, CLAMPED_SILU = range(len(ACTIVATION
 FINE_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)
 ROUGH_EXP2 = (1.0, 0.693282966, 0.242211129, 0.0550087441)
 COARSE_EXP2 = (1.0, 0.702943546, 0.239863040)
-# log2 of the normal distribution's tail beyond x >= 0. GELU's absolute error: 5e-7.
-_LOG2_TAIL = (-1.0, -1.15100054, -0.459595844, -0.052146632, 0.00719871847, -0.000488102137)
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 _TANH_CUBIC = 0.044715
 # gpt-oss's SiLU.
@@ -107,7 +106,7 @@ def activate(x: Floats, kind: int, rough: bool) -> Floats:
     if kind == GELU:
         size = absolute(x)
         minus_size = size * -1.0
-        tail = exp2(polynomial(size, _LOG2_TAIL), FINE_EXP2)
+        tail = exp2(polynomial(size, LOG2_TAIL), FINE_EXP2)
         return fma(minus_size, tail, maximum(0.0, x))
     if kind == RELU:
         return maximum(0.0, x)

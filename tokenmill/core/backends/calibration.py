@@ -5,53 +5,41 @@ into the bias, and half of their size (in logarithm) into the weights, leaves th
 was and both sides easier to round.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.backends.cpu.keys import model_key
-from tokenmill.core.backends.cpu.ops import CpuOps
-from tokenmill.core.backends.cpu.packing import (
-    Conditioning,
-    PackedMatrix,
-    Quantized,
-    sample_weights,
-)
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.checkpoint.samples import sample_tokens
-from tokenmill.core.models.batch import Batch, Sequences
+from tokenmill.core.models.batch import Sequences
 from tokenmill.core.models.parts import Matrix
+from tokenmill.core.shapes import BLOCK
 from tokenmill.system import cache
+
+Visit = Callable[[Matrix, np.ndarray], None]  # it gets a matrix, and its inputs [token, input]
 
 _FEWEST_TOKENS = 64  # an expert that saw fewer is left as it is
 _FLOOR = 0.3  # of the typical size: a channel that is quiet here may not be in the corpus
+_SAMPLE_ROWS = 1024
 
 
-def visit_inputs(
-    model: ModelFile,
-    packed: Mapping[Matrix, PackedMatrix],
-    samples: Sequences,
-    visit: Callable[[Matrix, np.ndarray], None],
-) -> None:
-    """Run the samples, and show `visit` the inputs of each matrix that got enough to measure."""
+class Conditioning(NamedTuple):
+    """For int8: inputs become (x - mean) * gain, and the weights and bias make up for it."""
 
-    class Watched(CpuOps):
-        def quantize(self, x: np.ndarray, packed: PackedMatrix) -> Quantized:
-            if not packed.matrix.exact and len(x) >= _FEWEST_TOKENS and np.isfinite(x).all():
-                visit(packed.matrix, x)
-            return super().quantize(x, packed)
+    mean: np.ndarray
+    gain: np.ndarray
 
-    ops = Watched(packed, np.int16)
-    with np.errstate(all="ignore"):
-        hidden = model.transformer.forward(ops, Batch(samples))
-        if model.transformer.output:
-            ops.quantize(hidden, packed[model.transformer.output])
+
+def is_measurable(matrix: Matrix, inputs: np.ndarray) -> bool:
+    return not matrix.exact and len(inputs) >= _FEWEST_TOKENS and bool(np.isfinite(inputs).all())
 
 
 def conditioning(
-    model: ModelFile, at_high: Callable[[], Mapping[Matrix, PackedMatrix]]
+    model: ModelFile, key: object, visit_inputs: Callable[[Sequences, Visit], None]
 ) -> dict[Matrix, Conditioning]:
-    """`at_high()` gives the model's matrices at 16 bits. It is called only on a cache miss."""
+    """`visit_inputs` runs samples at 16 bits. It is called only if the cache lacks `key`."""
     matrices = [matrix for matrix in model.transformer.matrices if not matrix.exact]
 
     def measure() -> bytes:
@@ -63,11 +51,11 @@ def conditioning(
             found[matrix] = _balance(matrix, inputs)
 
         samples = sample_tokens(model, held_out=False)[::3]  # enough for a mean and a spread
-        visit_inputs(model, at_high(), samples, visit)
+        visit_inputs(samples, visit)
         model.check_unchanged()
         return np.concatenate(list(found.values()), axis=1, dtype=np.float32).tobytes()
 
-    stored = cache.fetch_bytes("calibration", model_key(model), model.label, measure)
+    stored = cache.fetch_bytes("calibration", key, model.label, measure)
     means, gains = np.frombuffer(stored, np.float32).reshape(2, -1)
     result = {}
     start = 0
@@ -76,6 +64,26 @@ def conditioning(
         result[matrix] = Conditioning(means[start:stop].copy(), gains[start:stop].copy())
         start = stop
     return result
+
+
+def mean_row(matrix: Matrix) -> np.ndarray:
+    """A softmax ignores what all rows have in common, and codes are finer without it."""
+    if matrix.logits:
+        return _sample_weights(matrix).mean(axis=0).astype(np.float32)
+    return np.zeros(matrix.inputs, np.float32)
+
+
+def _sample_weights(matrix: Matrix) -> np.ndarray:
+    """Rows from all over the matrix, as float64 [row, input]."""
+    rows = matrix.rows[matrix.rows >= 0]
+    rows = rows[:: math.ceil(len(rows) / _SAMPLE_ROWS)]
+    width = matrix.tensors[0].shape[-1]
+    weights = np.zeros((len(rows), width + BLOCK))  # the index -1 finds zeros
+    for tensor, sources in zip(matrix.tensors, matrix.rows_by_tensor(rows), strict=True):
+        if (sources >= 0).any():
+            weights[sources >= 0, :width] = tensor.floats(sources[sources >= 0])
+    columns = np.arange(matrix.inputs) if matrix.columns is None else matrix.columns
+    return weights.take(columns, axis=1)
 
 
 def _balance(matrix: Matrix, x: np.ndarray) -> np.ndarray:
@@ -87,7 +95,7 @@ def _balance(matrix: Matrix, x: np.ndarray) -> np.ndarray:
     mean = np.average(x, axis=0, weights=token_weights)
     input_variance = np.average(squares, axis=0, weights=token_weights) - mean**2
 
-    weights = sample_weights(matrix)
+    weights = _sample_weights(matrix)
     weight_variance = weights.var(axis=0) if matrix.logits else np.square(weights).mean(axis=0)
     gain = np.sqrt(np.sqrt(_relative(weight_variance) / _relative(input_variance)))
     # Channels that rise together would pile up in one output of the Hadamard transform, but for
