@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pyarrow.parquet as pq
 
+from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.gguf_file import GGUFFile, Strings
 
 ROOT = Path(__file__).parent.parent
@@ -92,3 +93,15 @@ def edited(path, name, metadata=(), tensors=()):
         key: value(old[key]) if callable(value) else value for key, value in dict(tensors).items()
     }
     return write_gguf(path, old_metadata | dict(metadata), old | new)
+
+
+def with_every_expert_used(tmp_path, source):
+    """Rounding can send a token to another expert, which would hide all smaller errors."""
+    model = open_model(TINY / source)
+    architecture = model.transformer.architecture
+    experts = model.file.metadata.get(f"{architecture}.expert_count")
+    if not experts:
+        return TINY / source
+    metadata = model.file.metadata | {f"{architecture}.expert_used_count": experts}
+    tensors = {name: t.floats().reshape(t.shape) for name, t in model.file.tensors.items()}
+    return write_gguf(tmp_path / "m.gguf", metadata, tensors)

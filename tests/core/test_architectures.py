@@ -6,7 +6,18 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from support import INPUTS, TINY, cli, cli_json, contents, cosines, edited, expected, write_gguf
+from support import (
+    INPUTS,
+    TINY,
+    cli,
+    cli_json,
+    contents,
+    cosines,
+    edited,
+    expected,
+    with_every_expert_used,
+    write_gguf,
+)
 
 import tokenmill
 from tokenmill import RequestError
@@ -39,18 +50,6 @@ def test_hidden_states_match_the_original(source, backend):
     found = hidden_states(TINY / source, [right["short_ids"], right["long_ids"]], "exact", backend)
     states = np.vstack([right["short_hidden"], right["long_hidden"]])
     np.testing.assert_allclose(found, states, atol=1e-4, rtol=0)
-
-
-def with_every_expert_used(tmp_path, source):
-    """Rounding can send a token to another expert, which would hide all smaller errors."""
-    model = open_model(TINY / source)
-    architecture = model.transformer.architecture
-    experts = model.file.metadata.get(f"{architecture}.expert_count")
-    if not experts:
-        return TINY / source
-    metadata = model.file.metadata | {f"{architecture}.expert_used_count": experts}
-    tensors = {name: t.floats().reshape(t.shape) for name, t in model.file.tensors.items()}
-    return write_gguf(tmp_path / "m.gguf", metadata, tensors)
 
 
 @pytest.mark.parametrize("source", SOURCES)

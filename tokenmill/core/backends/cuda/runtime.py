@@ -1,0 +1,60 @@
+"""What holds arrays and starts kernels: a GPU, or Triton's interpreter."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+# Contiguous, in the runtime's memory. Only a kernel may read it. `reshape`, and a slice of its
+# first axis, give views.
+Array = Any
+Kernel = Any  # a function under `triton.jit`
+
+_ELEMENT_TYPES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "int32": "i32",
+    "int8": "i8",
+    "uint8": "u8",
+}
+
+
+class Grid(NamedTuple):
+    programs: int
+    warps: int = 4  # in each program
+    stages: int = 2  # how many steps of a loop have their loads in flight
+
+
+def triton_type(argument: Array | int | float) -> str:
+    if isinstance(argument, int):
+        return "i32"
+    if isinstance(argument, float):
+        return "fp32"
+    return "*" + _ELEMENT_TYPES[argument.dtype.name]
+
+
+class Runtime(ABC):
+    """Work runs in the order that it was given, from any thread. No memory raises MemoryError."""
+
+    capability: int  # 90 for sm_90
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
+
+    @abstractmethod
+    def upload(self, values: np.ndarray) -> Array: ...
+
+    @abstractmethod
+    def download(self, array: Array) -> np.ndarray:
+        """This waits for the kernels that make the array."""
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, grid: Grid, *arguments: Any, **constants: Any) -> None:
+        """`arguments` are arrays, ints, floats or None. `constants` are compiled in."""
