@@ -143,6 +143,7 @@ def test_damaged_bodies_never_fail_the_server(server):
         "/v1/rerank": {"query": "a", "documents": ["b"]},
         "/rerank": {"query": "a", "texts": ["b"]},
         "/v1/perplexity": {"input": "a b"},
+        "/v1/completions": {"prompt": "a", "echo": True, "logprobs": 1, "max_tokens": 1},
         "/tokenize": FIG,
         "/detokenize": {"tokens": [5]},
     }
@@ -243,14 +244,21 @@ def test_the_page_lists_every_route_and_loads_nothing(server):
     assert "default-src 'none'" in page.headers["Content-Security-Policy"]
 
 
-def test_sigterm_lets_an_open_request_finish(tmp_path):
+def test_the_command_bounds_headers_and_lets_an_open_request_finish_after_sigterm(tmp_path):
     log = tmp_path / "log"
     arguments = ["-m", BERT, "--precision", "exact", "--batch-folder", tmp_path]
     with serve_command(*arguments, log=log) as process:
 
         def is_listening():
             with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", httpx.URL(process.url).port)) == 0
+                return probe.connect_ex(address) == 0
+
+        address = ("127.0.0.1", httpx.URL(process.url).port)
+        with socket.create_connection(address) as endless:
+            endless.sendall(b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 2**16)
+            assert endless.recv(12) == b"HTTP/1.1 400"
+        large = httpx.post(f"{process.url}/embed", json={"inputs": "a " * 10**6}, verify=False)
+        assert large.status_code == 200
 
         with begun_request(process.url, json.dumps(FIG), withheld=1) as connection:
             metrics = f"{process.url}/metrics"

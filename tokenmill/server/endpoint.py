@@ -1,5 +1,6 @@
 """How a route is declared. The app and the OpenAPI page are both made from these declarations."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from tokenmill.server.service import Service, estimate_tokens, rows_with_seconds
 from tokenmill.server.workload import Workload
 
 Parser = Callable[[Any, ServedModels], Workload]  # from a decoded body
+_QUICKLY_PARSED_BYTES = 32 << 10
 
 
 class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -27,6 +29,7 @@ class Call:
     service: Service
     request: Request
     body: Any = None  # decoded, if the endpoint declares one
+    body_bytes: int = 0
     # For the log and the metrics.
     model: str | None = None
     tokens: int = 0
@@ -61,7 +64,10 @@ def computing_endpoint(
 
     async def handler(call: Call) -> Any:
         service = call.service
-        workload = parse(call.body, service.models)
+        if call.body_bytes <= _QUICKLY_PARSED_BYTES:
+            workload = parse(call.body, service.models)
+        else:  # parsing may tokenize, which must not hold up the event loop
+            workload = await asyncio.to_thread(parse, call.body, service.models)
         task = workload.task
         longest = task.settings.sizing.most_tokens
         tokens = []

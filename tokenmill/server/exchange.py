@@ -68,7 +68,10 @@ class Exchange:
         if endpoint.body is not None:
             check_json(call.request)
             most_bytes = endpoint.max_body_bytes or self._service.config.max_body_bytes
-            call.body = decode(await holding.read(call.request, most_bytes), endpoint.body)
+            body = await holding.read(call.request, most_bytes)
+            call.body_bytes = len(body)
+            call.body = decode(body, endpoint.body)
+            del body  # the wait in the queue may be long
         if endpoint.stops_when_left:
             return await self._handle_while_connected(call)
         return await endpoint.handler(call)

@@ -91,7 +91,7 @@ class ServedModel:
 
     def for_client(self, error: RequestError) -> str:
         """Its message, with fields in place of flags, and without the server's paths."""
-        message = str(error).replace(self.file.label, self.name)
+        message = re.sub(rf"(?<!\S){re.escape(self.file.label)}\b", lambda _: self.name, str(error))
         return _FLAG.sub(lambda found: found[1].replace("-", "_"), message)
 
     def prompt_options(self, name: str | None) -> dict[str, Any]:

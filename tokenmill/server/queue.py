@@ -150,7 +150,7 @@ class Queue:
             request = part.request
             if request.done.done():  # its client left, or another of its slices failed
                 continue
-            if isinstance(outcome, BaseException):
+            if isinstance(outcome, Exception):
                 request.done.set_exception(outcome)
                 continue
             request.results[part.index] = outcome
@@ -183,7 +183,9 @@ def _outcomes(slices: list[_Slice]) -> list[Any]:
     except BaseException as error:  # a panic in the tokenizer library is no Exception
         if len(slices) > 1:
             return [_outcomes([part])[0] for part in slices]
-        return [error]
+        if isinstance(error, Exception):
+            return [error]
+        return [RuntimeError().with_traceback(error.__traceback__)]
     outcomes = []
     start = 0
     for part in slices:

@@ -11,6 +11,7 @@ from tokenmill.server.errors import HttpError, tei_error
 from tokenmill.server.models import ServedModel, ServedModels
 from tokenmill.server.routes.fields import ModelName, TokenId
 from tokenmill.server.service import estimate_tokens
+from tokenmill.tasks.embed.settings import EmbedSettings
 
 _MOST_TEI_CHARACTERS = 1 << 20  # each token takes about sixty bytes of the reply
 _MOST_PROMPT_CHARACTERS = 1 << 23
@@ -98,11 +99,10 @@ def _check_length(texts: list[str], most: int) -> None:
 
 
 def _prompt(model: ServedModel, name: str | None) -> str:
-    if model.task_name == "embed":
-        return str(vars(model.task(**model.prompt_options(name)).settings)["prompt"])
-    if name:
+    if name and model.task_name != "embed":
         raise HttpError(422, f"{model.name} does not embed, so it has no prompts.", "prompt_name")
-    return ""
+    settings = model.task(**model.prompt_options(name)).settings
+    return settings.prompt if isinstance(settings, EmbedSettings) else ""
 
 
 def _token_ids(tokenizer: Tokenizer, text: str, with_edges: bool) -> TokenIds:
