@@ -123,8 +123,8 @@ def test_a_queue_full_of_tokens_still_admits_short_requests_up_to_its_length():
         queue, step = make_queue(max_requests=2, max_tokens=300), Recorder()
         tasks = [await submit(queue, step, ["long"] * 10, 100)]
         with pytest.raises(HttpError, match="full"):
-            queue.admit(101)
-        queue.admit(5)
+            queue.admit(151)
+        queue.admit(150)
         tasks.append(await submit(queue, step, ["short"], 5))
         with pytest.raises(HttpError, match="full"):
             queue.admit(5)

@@ -59,8 +59,11 @@ class Queue:
         self._threads = ThreadPoolExecutor(_PASSES_AT_ONCE, "tokenmill-pass")
 
     def admit(self, tokens: int) -> None:
-        """Refuse a new request if the queue is full. Long requests cannot shut short ones out."""
-        is_long = tokens > self.pass_tokens
+        """Refuse a new request if the queue is full. Long requests cannot shut short ones out.
+
+        A short one is within an equal share of the tokens, so short ones at most double them.
+        """
+        is_long = tokens * self._max_requests > self._max_tokens
         if self.requests >= self._max_requests or (is_long and self.tokens >= self._max_tokens):
             raise HttpError(429, "The server's queue is full; try again shortly.")
 
