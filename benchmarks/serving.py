@@ -225,7 +225,7 @@ def overload(server: Server, texts: list[str], seconds: float) -> None:
     print(f"The generator's share of the cores: {generator_share(load):.1%}")
     answered = load.statuses[200] + load.statuses[429]
     print(verdict("Share answered or given 429", answered / load.statuses.total(), 1))
-    print(verdict("Memory a third of the way, over its peak", megabytes[1] / max(megabytes), 0.95))
+    print(verdict("Memory half way through, over its peak", megabytes[2] / max(megabytes), 0.98))
 
 
 def main() -> None:
@@ -234,7 +234,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--llama-server", metavar="PROGRAM")
     parser.add_argument("--infinity", metavar="PROGRAM", help="infinity_emb, with its ONNX engine")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sentences", type=int, default=1000, help="in a round")
     parser.add_argument("--paragraphs", type=int, default=256, help="in a round")
     parser.add_argument("--overload", action="store_true")

@@ -67,9 +67,12 @@ def test_completions_of_a_prompt_are_scored_as_a_job_scores_them(server):
         ({"input": ["a", "b", "c"], "prompt": ["a", "b"]}, "2 prompts for 3 inputs"),
         ({"input": "word " * 100_000, "stride": 1}, "raise the stride"),
         ({"input": [[5] * 900 + [999]]}, "token id 999"),
-        ({"input": [[{"role": "user"}, 5]]}, "Input 0 cannot be computed"),
+        ({"input": [[*CHAT, 5]]}, "Input 0 cannot be computed"),
+        ({"input": [[3, 4], CHAT]}, "Every list in input"),
+        ({"input": [[{"a": "b"}]]}, "Every list in input"),
+        ({"input": [3, 4], "prompt": "1 2"}, "both be text"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_wrong_perplexity_request_is_told_why(server, body, words):
     reply = server.post("/v1/perplexity", json=body)

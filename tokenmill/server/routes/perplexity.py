@@ -9,6 +9,7 @@ import pyarrow as pa
 from msgspec import Meta, Struct
 
 from tokenmill.errors import RequestError
+from tokenmill.io.source.kinds import kind_of_value
 from tokenmill.server.endpoint import Body, Call, Endpoint, total_tokens
 from tokenmill.server.errors import HttpError
 from tokenmill.server.models import ServedModels
@@ -67,9 +68,9 @@ def parse_perplexity(body: PerplexityRequest, models: ServedModels) -> Workload:
     model = models.find(body.model, "perplexity")
     values, input_type = as_rows(body.input, "input")
     models.check_count(len(values), "input")
-    if input_type == "ids" and values[0] and isinstance(values[0][0], dict):
-        input_type = "chat"
-    prompts = None if body.prompt is None else _prompts(body.prompt, len(values))
+    if input_type == "ids":
+        input_type = _kind_of_lists(values)
+    prompts = None if body.prompt is None else _prompts(body.prompt, len(values), input_type)
     options = given(
         protocol=body.protocol,
         context=body.context,
@@ -94,8 +95,23 @@ def parse_perplexity(body: PerplexityRequest, models: ServedModels) -> Workload:
     return Workload(model, input_type, options, Rows(values, prompts), build_reply)
 
 
-def _prompts(prompt: str | list[Any], count: int) -> list[Any]:
-    prompts, _ = as_rows(prompt, "prompt")
+def _kind_of_lists(rows: list[list[Any]]) -> str:
+    """A request's rows have one kind, as a job's column has."""
+    kinds = set(map(kind_of_value, rows))
+    if kinds <= {"ids", "empty"}:
+        return "ids"
+    if kinds == {"chat"}:
+        return "chat"
+    message = (
+        "Every list in input must hold token ids, or every one messages with role and content."
+    )
+    raise HttpError(422, message, "input")
+
+
+def _prompts(prompt: str | list[Any], count: int, input_type: str) -> list[Any]:
+    prompts, prompt_type = as_rows(prompt, "prompt")
+    if prompt_type != input_type:
+        raise HttpError(422, "prompt and input must both be text, or both be token ids.", "prompt")
     if len(prompts) == 1:
         return prompts * count
     if len(prompts) != count:
