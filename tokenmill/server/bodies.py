@@ -4,9 +4,9 @@ import asyncio
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from tokenmill.server.errors import HttpError
 
@@ -44,24 +44,16 @@ class Holding:
         if int(request.headers.get("content-length", 0)) > most_bytes:
             raise _too_large(most_bytes)
         pieces = []
-        loop = asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS) as timeout:
-                async for piece in request.stream():
-                    pieces.append(piece)
-                    self.add(len(piece))
-                    if self._own > most_bytes:
-                        raise _too_large(most_bytes)
-                    if self._own > _SMALL_BYTES:
-                        self._check_room()
-                        timeout.reschedule(loop.time() + _SILENCE_SECONDS)
-        except TimeoutError:
-            raise HttpError(408, "The body stopped arriving; send the request again.") from None
-        return b"".join(pieces)
-
-    def _check_room(self) -> None:
-        if self._held.total > self._held.most:
-            raise HttpError(429, "The server holds too many large requests; try again shortly.")
+        while True:
+            message = await _next_message(request)
+            pieces.append(message.get("body", b""))
+            self.add(len(pieces[-1]))
+            if self._own > most_bytes:
+                raise _too_large(most_bytes)
+            if self._own > _SMALL_BYTES and self._held.total > self._held.most:
+                raise HttpError(429, "The server holds too many large requests; try again shortly.")
+            if not message.get("more_body"):
+                return b"".join(pieces)
 
     async def send(self, response: Response, send: Send) -> None:
         """In pieces, each of which waits until the client has read the one before."""
@@ -81,6 +73,17 @@ class Holding:
                 await send(
                     {"type": "http.response.body", "body": body[start:end], "more_body": more}
                 )
+
+
+async def _next_message(request: Request) -> Message:
+    try:
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            message = await request.receive()
+    except TimeoutError:
+        raise HttpError(408, "The body stopped arriving; send the request again.") from None
+    if message["type"] == "http.disconnect":
+        raise ClientDisconnect
+    return message
 
 
 def _too_large(most_bytes: int) -> HttpError:
