@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -196,11 +197,11 @@ def report(servers: list[Server], job: float) -> None:
         print(verdict(f"Idle latency of {peer.name} over ours", peer.idle_ms / ours.idle_ms, 1))
 
 
-def overload(server: Server, texts: list[str], seconds: float) -> None:
+def overload(server: Server, short: list[str], long: list[str], seconds: float) -> None:
     """Ten times the requests that it can answer. Its queue fills in the first seconds."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    requests = as_requests(texts, PARAGRAPHS_IN_REQUEST)
+    requests = as_requests(long, PARAGRAPHS_IN_REQUEST)
     megabytes = []
     ended = threading.Event()
 
@@ -208,12 +209,17 @@ def overload(server: Server, texts: list[str], seconds: float) -> None:
         while not ended.wait(seconds / 6):
             megabytes.append(round(psutil.Process(server.process.pid).memory_info().rss / 1e6))
 
-    with running(server):
+    with running(server), ThreadPoolExecutor() as threads:
         wait_until_ready(server)
         capacity = 64 / closed_loop(server.port, requests[:64], 16).seconds
-        threading.Thread(target=watch_memory, daemon=True).start()
-        load = open_loop(server.port, requests, 10 * capacity, seconds)
-        ended.set()
+        threads.submit(watch_memory)
+        queries = as_requests(short[: int(seconds)], 1)
+        beside = threads.submit(closed_loop, server.port, queries, 1, 0.8)
+        try:
+            load = open_loop(server.port, requests, 10 * capacity, seconds)
+        finally:
+            ended.set()
+        query_latencies = beside.result().latencies[200]
     print(
         f"It holds {capacity:.1f} requests/s, and was sent {10 * capacity:.0f} for {seconds:g} s."
     )
@@ -221,6 +227,9 @@ def overload(server: Server, texts: list[str], seconds: float) -> None:
     for status, latencies in sorted(load.latencies.items()):
         median = 1000 * statistics.median(latencies)
         print(f"Status {status}: {len(latencies):,} requests, median {median:,.1f} ms.")
+    median = 1000 * statistics.median(query_latencies)
+    print(f"Short queries beside them: {len(query_latencies)} of {len(queries)} answered,", end=" ")
+    print(f"median {median:.0f} ms.")
     print(f"Resident MB every {seconds / 6:g} s: {megabytes}")
     print(f"The generator's share of the cores: {generator_share(load):.1%}")
     answered = load.statuses[200] + load.statuses[429]
@@ -234,7 +243,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--llama-server", metavar="PROGRAM")
     parser.add_argument("--infinity", metavar="PROGRAM", help="infinity_emb, with its ONNX engine")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--sentences", type=int, default=1000, help="in a round")
     parser.add_argument("--paragraphs", type=int, default=256, help="in a round")
     parser.add_argument("--overload", action="store_true")
@@ -251,7 +260,7 @@ def main() -> None:
     random.shuffle(long)
     random.shuffle(short)
     if arguments.overload:
-        overload(our_server(work), long, 60)
+        overload(our_server(work), short, long, 60)
         return
     servers = [our_server(work)]
     if arguments.llama_server:
