@@ -3,7 +3,6 @@
 import json
 import os
 
-import httpx
 import openai
 from serving import wait_until
 
@@ -38,7 +37,7 @@ def hasten_children(folder, monkeypatch):
 
 
 def client_of(url, api_key="none"):
-    http_client = httpx.Client(trust_env=False, verify=False)
+    http_client = openai.DefaultHttpxClient(trust_env=False, verify=False)
     return openai.OpenAI(
         base_url=f"{url}/v1", api_key=api_key, max_retries=0, http_client=http_client
     )

@@ -126,11 +126,13 @@ def test_lines_are_read_as_people_save_them(server):
             assert found[custom_id]["response"]["body"] == line["response"]["body"]
 
 
-def test_bytes_that_are_not_utf_8_fail_only_their_own_request(server):
-    content = (GOOD + "\n" + request_line("b", {"input": "café"})).encode("cp1252")
-    _, found = run(server, content)
+def test_values_that_json_or_utf_8_lacks_fail_only_their_own_request(server):
+    spoilt = {"cp1252": "café", "half an emoji": "\ud83d", "pandas": float("nan")}
+    content = [request_line(name, {"input": value}) for name, value in spoilt.items()]
+    _, found = run(server, "\n".join([*content, GOOD]).encode("cp1252", "backslashreplace"))
     assert found["a"]["response"]["status_code"] == 200
-    assert "UTF-8" in found["b"]["response"]["body"]["error"]["message"]
+    for name in spoilt:
+        assert "valid JSON in UTF-8" in found[name]["response"]["body"]["error"]["message"]
 
 
 def test_lines_that_cannot_be_answered_fail_the_batch_with_their_numbers(server):
@@ -142,6 +144,7 @@ def test_lines_that_cannot_be_answered_fail_the_batch_with_their_numbers(server)
         (request_line(7, {}), "invalid_request"),
         (request_line("x" * 513, {}), "invalid_request"),
         ('{"custom_id": "c"}', "invalid_request"),
+        ('{"custom_id": "\\ud83d", "body": {}}', "invalid_request"),
         ("[]", "invalid_request"),
         ('{"custom_id": "d", "body": ' + "[" * 100_000, "invalid_json_line"),
         (request_line("e", {}, "/v1/rerank"), "mismatched_endpoint"),

@@ -1,13 +1,14 @@
 """Read a batch's file a line at a time, and parse each request as the server would."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import IO
+from typing import IO, Annotated, Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Struct
 
 from tokenmill.errors import RequestError
 from tokenmill.server.batches.objects import BatchError
@@ -19,7 +20,6 @@ from tokenmill.server.workload import Workload
 
 BATCH_ENDPOINTS = {endpoint.path: endpoint for endpoint in ENDPOINTS if endpoint.parse}
 MOST_REQUESTS = 100_000
-_LONGEST_CUSTOM_ID = 512
 _MOST_ERRORS = 100  # that are listed
 
 
@@ -35,8 +35,8 @@ def invalid(code: str, problem: str, line: int, param: str | None = None) -> Inv
 
 
 class _Envelope(Struct):
-    custom_id: str
-    body: Raw
+    custom_id: Annotated[str, Meta(max_length=512)]
+    body: Any
     method: str = "POST"
     url: str | None = None
 
@@ -81,9 +81,9 @@ class InputFile:
     def lines(self) -> Iterator[Line]:
         for number, text in self._texts():
             envelope = self._envelope(number, text)
-            yield Line(number, envelope.custom_id, self._parse(bytes(envelope.body)))
+            yield Line(number, envelope.custom_id, self._parse(envelope.body))
 
-    def _texts(self) -> Iterator[tuple[int, bytes]]:
+    def _texts(self) -> Iterator[tuple[int, str]]:
         """Each line that is not blank, with its number as an editor shows it."""
         # Bytes that are not UTF-8 pass through, and spoil only their own line.
         with self._path.open(encoding="utf-8", errors="surrogateescape") as file:
@@ -93,7 +93,7 @@ class InputFile:
                     return
                 text = text.removeprefix("\ufeff").strip()  # files that were joined have several
                 if text:
-                    yield number, text.encode(errors="surrogateescape")
+                    yield number, text
 
     def _read_line(self, file: IO[str], number: int) -> str:
         most = self._models.config.max_body_bytes
@@ -103,19 +103,22 @@ class InputFile:
             raise invalid("line_too_long", problem, number)
         return text
 
-    def _envelope(self, number: int, text: bytes) -> _Envelope:
+    def _envelope(self, number: int, text: str) -> _Envelope:
+        # Unlike the server's decoder, this takes NaN and half an emoji. So the custom_id is read,
+        # and only that request is refused.
         try:
-            envelope = msgspec.json.decode(text, type=_Envelope)
-        except msgspec.ValidationError as error:
-            problem = f"needs an object with a text custom_id, and a body ({str(error)[:200]})"
-            raise invalid("invalid_request", problem, number) from None
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            problem = "is not valid JSON; write one request on each line, in UTF-8, uncompressed"
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            place = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+            problem = f"is not valid JSON{place}; write one request on each line, in plain UTF-8"
             raise invalid("invalid_json_line", problem, number) from None
+        try:
+            envelope = msgspec.convert(values, _Envelope)
+            envelope.custom_id.encode()  # as its reply must be
+        except (msgspec.ValidationError, UnicodeError) as error:
+            problem = f"must be one object, with a text custom_id and a body ({error})"
+            raise invalid("invalid_request", problem, number) from None
         path = self.endpoint.path
-        if len(envelope.custom_id) > _LONGEST_CUSTOM_ID:
-            problem = f"has a custom_id of over {_LONGEST_CUSTOM_ID} characters; shorten it"
-            raise invalid("invalid_request", problem, number, "custom_id")
         if envelope.method.upper() != "POST":
             raise invalid("invalid_method", "must have the method POST", number, "method")
         if envelope.url not in (None, path):
@@ -123,10 +126,11 @@ class InputFile:
             raise invalid("mismatched_endpoint", problem, number, "url")
         return envelope
 
-    def _parse(self, body: bytes) -> Workload | HttpError:
+    def _parse(self, body: Any) -> Workload | HttpError:
         assert self.endpoint.parse
         try:
-            workload = self.endpoint.parse(decode(body, self.endpoint.body), self._models)
+            decoded = decode(json.dumps(body).encode(), self.endpoint.body)
+            workload = self.endpoint.parse(decoded, self._models)
             _ = workload.task  # making it checks the request's options
         except (HttpError, RequestError) as error:
             return as_http_error(error)
