@@ -1,13 +1,14 @@
 """What a batch makes of its lines. The runner is called in this process, which is quicker."""
 
 import gzip
+import itertools
 import random
 import shutil
 
 import pytest
 from batching import as_file, client_of, download, request_line, submit
 from serving import serving
-from support import BERT, TINY, texts
+from support import BERT, LLAMA, TINY, texts
 
 import tokenmill
 from tokenmill.errors import JobError
@@ -71,10 +72,8 @@ def check_as_online(http, bodies, url):
 
 
 def without_id(reply):
-    """Less the fields that are new in every reply."""
-    if isinstance(reply, list):
-        return reply
-    return {name: value for name, value in reply.items() if name not in ("id", "created")}
+    """Less a reranking's random id, and the summary that a batch leaves out of a perplexity."""
+    return {name: value for name, value in reply.items() if name not in ("id", "summary")}
 
 
 def test_each_embeddings_line_gets_the_reply_of_the_same_request_online(tmp_path):
@@ -110,6 +109,21 @@ def test_each_rerank_line_gets_the_reply_of_the_same_request_online(tmp_path):
         bodies.append({"query": query, "documents": chance.sample(pool, 5), "top_n": 4})
     with serving(RERANKER, batch_folder=str(tmp_path)) as http:
         assert check_as_online(http, bodies, "/v1/rerank").count(200) == len(ODD_TEXTS)
+
+
+def test_each_perplexity_line_gets_the_reply_of_the_same_request_online(tmp_path):
+    chat = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c d", "x": 1}]
+    options = [{}, {"per_token": True, "context": 8, "stride": 4}, {"protocol": "lm-eval"}]
+    bodies = []
+    for inputs, own_options in [
+        ([*ODD_TEXTS, texts(3)], [{"prompt": "[1, 2]"}]),
+        ([[5, 6, 7], [[8], []], [[9, 99999]]], [{"prompt": [1, 2]}, {"prompt": [[]]}]),
+        ([[chat], [chat, chat[:1]]], [{"chat_turns": "assistant"}]),
+    ]:
+        for given, chosen in itertools.product(inputs, options + own_options):
+            bodies.append({"input": given} | chosen)
+    with serving(LLAMA, batch_folder=str(tmp_path)) as http:
+        assert check_as_online(http, bodies, "/v1/perplexity").count(200) > 40
 
 
 def test_lines_are_read_as_people_save_them(server):
