@@ -72,7 +72,7 @@ def read_rows(data: Path, model: ModelFile, tokens: int) -> Sequences:
     paragraphs = [line for line in lines if len(line) > 400][::50]
     special = special_from_gguf(model.file)
     chosen = []
-    for body in model.splitter.split(sentences + paragraphs):
+    for body in model.splitter.split(sentences + paragraphs).rows():
         if sum(map(len, chosen)) < tokens:
             chosen.append(special.frame(body).ids(LONGEST))
     return Sequences.of(chosen)

@@ -37,7 +37,7 @@ def test_the_key_of_kernels_covers_all_that_they_import():
     imported = {
         node.module
         for path in hashed
-        if path.name != "compiler.py"  # it also imports the cache, which is not compiled
+        if path.name not in ("compiler.py", "machine_code.py")  # which import the cache too
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("tokenmill")
     }

@@ -155,10 +155,9 @@ def test_the_corpus_figure_weighs_tokens_and_not_rows():
 
 
 def test_two_tokens_at_5_nats_and_98_at_2_give_7_85(monkeypatch):
-    def decode(_, passages):
-        return [
-            np.full((len(p.targets), 1, 1), 5.0 if len(p.targets) == 2 else 2.0) for p in passages
-        ]
+    def decode(_, passages, windows):
+        nlls = np.where(windows.n_scored == 2, 5.0, 2.0)
+        return nlls.repeat(windows.n_scored).reshape(-1, 1, 1)
 
     monkeypatch.setattr("tokenmill.tasks.perplexity.task.PerplexityTask.decode", decode)
     assert tokenmill.perplexity([[9] * 3, [9] * 99], GPT2).perplexity == pytest.approx(

@@ -100,7 +100,7 @@ def test_ids_equal_the_original_tokenizers(data, name, from_metadata):
     def ids(rows):  # the originals read <unk> in WikiText as a control token
         return [
             special.frame(body).ids().tolist()
-            for body in splitter.split([splitter.mark_controls(row) for row in rows])
+            for body in splitter.split([splitter.mark_controls(row) for row in rows]).rows()
         ]
 
     assert ids(FACTS["awkward"]) == FACTS[name]["awkward"]

@@ -1,6 +1,6 @@
 """Rows of different lengths in one flat array, so that no Python code runs for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -23,6 +23,15 @@ class Ragged:
         values = np.concatenate(rows, dtype=np.int32) if rows else np.zeros(0, np.int32)
         return Ragged.with_lengths(values, [len(row) for row in rows])
 
+    @staticmethod
+    def of_bytes(rows: Sequence[bytes]) -> "Ragged":
+        values = np.frombuffer(b"".join(rows), np.uint8)
+        return Ragged.with_lengths(values, list(map(len, rows)))
+
+    @staticmethod
+    def repeated(row: np.ndarray, count: int) -> "Ragged":
+        return Ragged(row[None].repeat(count, axis=0).ravel(), np.arange(count + 1) * len(row))
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -32,6 +41,15 @@ class Ragged:
     def rows(self) -> list[np.ndarray]:
         return [self.row(index) for index in range(len(self))]
 
+    def rows_at(self, places: np.ndarray) -> np.ndarray:
+        """The distinct rows that hold the values at those places."""
+        return np.unique(np.searchsorted(self.offsets, places, "right") - 1)
+
+    def sums(self) -> np.ndarray:
+        """With the bits of each row's own `sum`, which starts from a zero."""
+        starts = self.offsets[:-1]
+        return np.add.reduceat(np.insert(self.values, starts, 0), starts + np.arange(len(self)))
+
     def between(self, start: int, stop: int) -> "Ragged":
         """Consecutive rows, without a copy."""
         offsets = self.offsets[start : stop + 1]
@@ -40,13 +58,57 @@ class Ragged:
     def take(self, indices: np.ndarray) -> "Ragged":
         return self.gather(self.offsets[indices], self.lengths[indices])
 
+    def subset(self, indices: np.ndarray) -> "Ragged":
+        """As `take`, for rising indices, which are most often all of them."""
+        return self if len(indices) == len(self) else self.take(indices)
+
     def cut(self, skipped: np.ndarray | int, lengths: np.ndarray) -> "Ragged":
         """Of each row, that many values after the `skipped` ones."""
         return self.gather(self.offsets[:-1] + skipped, lengths)
 
+    def heads(self, most: np.ndarray | int) -> "Ragged":
+        """At most that many values of each row."""
+        if (self.lengths <= most).all():
+            return self
+        return self.cut(0, np.minimum(self.lengths, most))
+
+    def replaced(self, indices: np.ndarray, rows: "Ragged") -> "Ragged":
+        """With `rows` in the place of those at the indices."""
+        values = np.concatenate([self.values, rows.values])
+        starts = self.offsets[:-1].copy()
+        starts[indices] = len(self.values) + rows.offsets[:-1]
+        lengths = self.lengths.copy()
+        lengths[indices] = rows.lengths
+        return Ragged.with_lengths(values[ranges(starts, lengths)], lengths)
+
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """New rows, from anywhere in `values`."""
         return Ragged.with_lengths(self.values[ranges(starts, lengths)], lengths)
+
+
+def side_by_side(parts: Sequence[Ragged]) -> Ragged:
+    """Row i is each part's row i, one after the other."""
+    lengths = np.array([part.lengths for part in parts]).T  # [row, part]
+    numbers = np.arange(len(parts), dtype=np.uint8)
+    sources = numbers[None].repeat(len(lengths), axis=0).repeat(lengths.ravel())  # [value]
+    values = np.empty(len(sources), parts[0].values.dtype)
+    for number, part in enumerate(parts):
+        if len(part.values):
+            values[sources == number] = part.values
+    return Ragged.with_lengths(values, lengths.sum(axis=1))
+
+
+def runs_within(costs: np.ndarray, budget: int, longest: int | None = None) -> Iterator[slice]:
+    """Consecutive rows that together cost no more than the budget, or else one row alone."""
+    totals = offsets_of(costs)
+    start = 0
+    while start < len(costs):
+        stop = int(np.searchsorted(totals, totals[start] + budget, "right")) - 1
+        stop = max(stop, start + 1)
+        if longest:
+            stop = min(stop, start + longest)
+        yield slice(start, stop)
+        start = stop
 
 
 def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:

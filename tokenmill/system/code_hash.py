@@ -10,7 +10,8 @@ _PACKAGE = Path(__file__).parent.parent
 
 # Kernels take long to compile, so theirs is the short list. A test holds it to their imports.
 _CONSTANTS = ("core/shapes.py", "core/backends/gelu.py")
-KERNEL_SOURCES = ("core/backends/cpu/kernels/*.py", *_CONSTANTS)
+KERNEL_SOURCES = ("core/backends/cpu/kernels/*.py", "core/machine_code.py", *_CONSTANTS)
+WORD_KERNEL_SOURCES = ("core/text/words/kernels.py", "core/machine_code.py")
 GPU_KERNEL_SOURCES = (
     "core/backends/cuda/kernels/*.py",
     "core/backends/cuda/compiler.py",

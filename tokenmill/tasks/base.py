@@ -1,7 +1,7 @@
 """What every task provides. The scheduler, the workers and the reports know tasks only by this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -28,7 +28,8 @@ _EXCERPT_CHARACTERS = 1200
 
 
 class Rows(NamedTuple):
-    values: Sequence[Any]  # texts, chats or token ids; a RowError for one that was unreadable
+    # Texts, chats or token ids; a RowError for one that was unreadable. A job gives `Texts`.
+    values: Sequence[Any]
     second_values: Sequence[Any] | None = None  # of the second column: queries, or prompts
     precomputed: dict[int, np.ndarray] | None = None  # long rows' sections, end to end, by row
 
@@ -39,6 +40,13 @@ class Prepared:
 
     n_tokens: np.ndarray  # [row]: summed over its results; 0 for a row with an error
     errors: dict[int, str]  # by row
+
+
+def rows_without(errors: Iterable[int], count: int) -> np.ndarray:
+    """Of that many rows, the numbers of those that have no error."""
+    is_good = np.ones(count, bool)
+    is_good[list(errors)] = False
+    return is_good.nonzero()[0]
 
 
 class Task(ABC):
@@ -70,7 +78,11 @@ class Task(ABC):
 
     @cached_property
     def backend(self) -> Backend:
-        return open_backend(self.device, self.models, self.arithmetic, self.threads)
+        from tokenmill.core.precision.device_check import check_device  # which loads the kernels
+
+        backend = open_backend(self.device, self.models, self.arithmetic, self.threads)
+        check_device(backend, self.device)
+        return backend
 
     # Settling a job. `options` is of the class that the task declares.
 
@@ -111,7 +123,7 @@ class Task(ABC):
     @property
     def slice_tokens(self) -> int:
         """How many are computed at a time. It bounds a worker's memory."""
-        return 1 << 17
+        return max(1 << 17, self.backend.tokens_at_once)
 
     @abstractmethod
     def fields(self) -> dict[str, pa.DataType]:

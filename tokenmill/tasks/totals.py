@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -31,8 +31,16 @@ class Totals:
         if other.worst:
             self.worst = heapq.nlargest(_WORST_KEPT, self.worst + other.worst)
 
-    def add_real(self, name: str, values: Iterable[float]) -> None:
-        self.counts[name] += sum(round(value * FIXED_POINT) for value in values)
+    def note_worst(self, badness: np.ndarray, rows_in_job: np.ndarray) -> None:
+        """A badness of NaN is left out. Of equal rows, the first is kept."""
+        worst = np.argsort(-badness, kind="stable")[:_WORST_KEPT]  # NaN sorts last
+        worst = worst[~np.isnan(badness[worst])]
+        pairs = zip(badness[worst].tolist(), rows_in_job[worst].tolist(), strict=True)
+        self.add(Totals(worst=[[bad, -row] for bad, row in pairs]))
+
+    def add_real(self, name: str, values: Sequence[float] | np.ndarray) -> None:
+        whole_numbers = np.rint(np.asarray(values, np.float64) * FIXED_POINT)
+        self.counts[name] += sum(map(int, whole_numbers.tolist()))  # which may pass 64 bits
 
     def real(self, name: str) -> float:
         return self.counts[name] / FIXED_POINT

@@ -48,19 +48,22 @@ class Audit:
         self.kept = kept
         self.read_stored = read_stored
         self.schema = output_schema(task, kept)
-        self.rows = len(source.values)
+        self.rows = len(source)
 
     def verdict(self, arithmetic_version: int) -> Verdict:
         if not self.rows:
             return Verdict()
         knew_tools = arithmetic_version >= _FIRST_VERSION_WITH_TOOLS
-        if not knew_tools and any(map(_has_more_than_text, self.source.values)):
+        if not knew_tools and self._has_chats_with_more_than_text():
             # Their tokens can have changed at an equal count.
             return Verdict("chats with tools or other fields are now rendered otherwise")
         try:
             return self._compare(self._prepare())
         except _DamagedError:
             return Verdict("its stored results are damaged")
+
+    def _has_chats_with_more_than_text(self) -> bool:
+        return any(map(_has_more_than_text, self.source.rows(range(self.rows)).values))
 
     def _compare(self, today: _Today) -> Verdict:
         outline = self._read_outline()

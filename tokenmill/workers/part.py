@@ -58,7 +58,7 @@ class PartBuilder:
     ) -> Iterator[pa.Table]:
         waiting: list[pa.Table] = []
         for table in results:
-            rows = np.array(table[PARENT].to_pylist(), int)
+            rows = table[PARENT].to_numpy()
             row_count, tokens = self._count(table, rows)
             advance(row_count, tokens)
             waiting.append(self._joined(table, rows))
@@ -111,19 +111,14 @@ class PartBuilder:
             null_rows=errors.count(NULL),
         )
         if "truncated" in table.column_names:
-            counts["truncated_rows"] += table["truncated"].to_pylist().count(True)
+            counts["truncated_rows"] += pc.sum(table["truncated"], min_count=0).as_py()
         groups = None
-        if self.source.groups:
-            groups = [as_text(self.source.groups[row]) or "" for row in rows]
+        if self.source.groups is not None:
+            groups = [as_text(group) or "" for group in self.source.groups.take(rows)]
         badness = self.task.count(table, self.totals, groups)
         if badness is not None:
-            self._note_worst(badness, rows + self.source.shard.first_row)
+            self.totals.note_worst(badness, rows + self.source.shard.first_row)
         return row_count, tokens
-
-    def _note_worst(self, badness: np.ndarray, rows_in_job: np.ndarray) -> None:
-        known = ~np.isnan(badness)
-        pairs = zip(badness[known].tolist(), rows_in_job[known].tolist(), strict=True)
-        self.totals.add(Totals(worst=[[bad, -row] for bad, row in pairs]))
 
 
 def _beside_chunks(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:

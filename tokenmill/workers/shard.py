@@ -1,21 +1,36 @@
 """A shard: its rows, read once and computed a slice at a time."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.ragged import ranges, runs_within
 from tokenmill.errors import RowError
 from tokenmill.io.source.corpus import Corpus, Slice
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.schemas import conform
-from tokenmill.io.source.values import column_values, estimate_tokens, row_values
-from tokenmill.tasks.base import Rows, Task
+from tokenmill.io.source.values import (
+    column_texts,
+    column_values,
+    estimate_tokens,
+    row_errors,
+    row_texts,
+    row_values,
+)
+from tokenmill.system.overlap import overlapped
+from tokenmill.tasks.base import Prepared, Rows, Task
 from tokenmill.tasks.results import PARENT
+from tokenmill.workers.columns import Column, codes_of, read_column
 
+# A slice holds at most this many rows, or as many short ones as fill it.
 _SLICE_ROWS = 4096
+_TOKENS_IN_SHORT_ROW = 16
+_MOST_HOST_THREADS = 4
 _BYTES_WORTH_A_SLICE = 32 << 10
 
 ReadSections = Callable[[int], np.ndarray]  # a long row's outputs, which other calls have computed
@@ -48,108 +63,141 @@ class ShardRows:
     def __init__(self, shard: Shard, tables: list[pa.Table], reading: Reading) -> None:
         self.shard = shard
         self.tables = tables
-        self.values: list[Any] = []
-        estimates = [np.zeros(0, np.int64)]
+        estimates = [estimate_tokens(table, reading) for table in tables]
+        self.tokens = np.concatenate([np.zeros(0, np.int64), *estimates])
+        self._errors: dict[int, RowError] = {}
+        first_row = 0
         for table in tables:
-            self.values += row_values(table, reading)
-            estimates.append(estimate_tokens(table, reading))
-        self.tokens = np.concatenate(estimates)
-        for row, error in shard.poison_rows.items():
-            self.values[row] = RowError(error)
+            self._errors |= {first_row + row: error for row, error in row_errors(table).items()}
+            first_row += len(table)
+        self._errors |= {row: RowError(error) for row, error in shard.poison_rows.items()}
+        self._values = read_column(tables, row_texts, row_values, reading)
+        self._second_values = self._column(reading.second_column)
         self.groups = self._column(reading.group_column)
-        self.second_values = self._column(reading.second_column)
-        if self.second_values:
-            for row, value in enumerate(self.values):
-                if isinstance(value, RowError):  # or its null query would be blamed
-                    self.second_values[row] = value
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
     @staticmethod
     def read(shard: Shard, corpus: Corpus) -> "ShardRows":
         return ShardRows(shard, [corpus.read(part) for part in shard.slices], corpus.reading)
 
-    def _column(self, name: str | None) -> list[Any] | None:
-        if not name:
-            return None
-        values = []
-        for table in self.tables:
-            values += column_values(table, name)
-        return values
+    def _column(self, name: str | None) -> Column | None:
+        return read_column(self.tables, column_texts, column_values, name) if name else None
 
     def row_numbers(self) -> np.ndarray:
         """Each row's number in its file."""
-        ranges = [np.arange(part.start, part.stop) for part in self.shard.slices]
-        return np.concatenate([np.zeros(0, np.int64), *ranges])
+        numbers = [np.arange(part.start, part.stop) for part in self.shard.slices]
+        return np.concatenate([np.zeros(0, np.int64), *numbers])
 
     def kept_columns(self, kept: pa.Schema) -> pa.Table:
         tables = self.tables or [pa.table({})]
         return pa.concat_tables([conform(table, kept) for table in tables]).combine_chunks()
 
-    def rows(self, indices: list[int], read_sections: ReadSections | None = None) -> Rows:
-        values = [self.values[index] for index in indices]
+    def rows(
+        self, indices: Sequence[int] | np.ndarray, read_sections: ReadSections | None = None
+    ) -> Rows:
+        wanted = np.asarray(indices, np.int64)
+        values = self._take(self._values, wanted)
         second_values = None
-        if self.second_values:
-            second_values = [self.second_values[index] for index in indices]
+        if self._second_values is not None:
+            second_values = self._take(self._second_values, wanted)
         precomputed = {}
         if read_sections and self.shard.split_rows:
-            for place, index in enumerate(indices):
+            for place, index in enumerate(wanted.tolist()):
                 if index in self.shard.split_rows and index not in self.shard.poison_rows:
                     precomputed[place] = read_sections(index)
         return Rows(values, second_values, precomputed)
 
+    def _take(self, column: Column, rows: np.ndarray) -> Sequence[Any]:
+        """A row's error stands in both its columns, or its null query would be blamed."""
+        values = column.take(rows)
+        if not self._errors or self._errors.keys().isdisjoint(rows.tolist()):
+            return values
+        pairs = zip(rows.tolist(), values, strict=True)
+        return [self._errors.get(row, value) for row, value in pairs]
+
     def slices(self, task: Task, start: int, stop: int) -> Iterator[range]:
         """Those rows, in runs that the task can compute at once."""
-        costs = self.tokens.clip(max=task.settings.sizing.most_tokens).cumsum()
-        while start < stop:
-            end = int(np.searchsorted(costs, costs[start] + task.slice_tokens))
-            end = min(max(end, start + 1), start + _SLICE_ROWS, stop)
-            yield range(start, end)
-            start = end
+        costs = self.tokens[start:stop].clip(max=task.settings.sizing.most_tokens)
+        most_rows = max(_SLICE_ROWS, task.slice_tokens // _TOKENS_IN_SHORT_ROW)
+        for run in runs_within(costs, task.slice_tokens, most_rows):
+            yield range(start + run.start, start + run.stop)
 
-    def results(self, task: Task, read_sections: ReadSections | None) -> Iterator[pa.Table]:
+    def results(
+        self, task: Task, read_sections: ReadSections | None
+    ) -> Generator[pa.Table, None, None]:
         """Each row's results, in order. A repeated text is computed once."""
         originals = self._originals()
-        last_copies = np.zeros_like(originals)  # for an original: the last row that needs it
-        last_copies[originals] = np.arange(len(originals))
-        held = pa.table({})  # the results that this slice or a later one needs
-        held_rows = np.zeros(0, int)  # the original that each of them belongs to, in order
-        for rows in self.slices(task, 0, len(originals)):
-            fresh = [row for row in rows if originals[row] == row]
-            new = task.compute(self.rows(fresh, read_sections))
-            held = pa.concat_tables([held, new]) if len(held) else new
-            held_rows = np.append(held_rows, np.array(fresh, int)[new[PARENT].to_pylist()])
+        slices = [np.arange(rows.start, rows.stop) for rows in self.slices(task, 0, len(self))]
+        fresh = [rows[originals[rows] == rows] for rows in slices]
+        copies = _Copies(originals)
+        with closing(self._computed(task, fresh, read_sections)) as tables:
+            for rows, computed, table in zip(slices, fresh, tables, strict=True):
+                yield copies.results_of(rows, computed, table)
 
-            begins = np.searchsorted(held_rows, originals[rows], "left")
-            ends = np.searchsorted(held_rows, originals[rows], "right")
-            parents = pa.array(np.repeat(rows, ends - begins))
-            yield _take(held, _ranges(begins, ends)).set_column(0, PARENT, parents)
+    def _computed(
+        self, task: Task, slices: list[np.ndarray], read_sections: ReadSections | None
+    ) -> Generator[pa.Table, None, None]:
+        """The back end runs on this thread, where an interrupt can stop it."""
 
-            still_needed = last_copies[held_rows] >= rows.stop
-            held = held.filter(still_needed)
-            held_rows = held_rows[still_needed]
+        def prepare(rows: np.ndarray) -> Prepared:
+            return task.prepare(self.rows(rows, read_sections))
+
+        def finish(done: tuple[Prepared, Any]) -> pa.Table:
+            return task.finish(*done)
+
+        threads = _host_threads(task)
+        with closing(overlapped(prepare, slices, threads)) as ready:
+            done = ((prepared, task.run(prepared)) for prepared in ready)
+            yield from overlapped(finish, done, min(threads, 1))
 
     def _originals(self) -> np.ndarray:
         """For each row, the first that has the same texts."""
-        second_values = self.second_values or [None] * len(self.values)
-        first_with: dict[tuple[str | None, str | None], int] = {}
-        originals = []
-        for row, (value, second) in enumerate(zip(self.values, second_values, strict=True)):
-            if isinstance(value, str | None) and isinstance(second, str | None):
-                originals.append(first_with.setdefault((value, second), row))
-            else:
-                originals.append(row)
-        return np.array(originals, int)
+        codes = self._values.codes()
+        if self._second_values is not None:
+            codes = codes_of(pa.array(codes * len(self) + self._second_values.codes()))
+        failed = np.array(list(self._errors), np.int64)
+        codes[failed] = len(self) + failed  # each has an error of its own
+        firsts = np.full(2 * len(self), len(self))
+        np.minimum.at(firsts, codes, np.arange(len(self)))
+        return firsts[codes]
 
 
-def _ranges(begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Every number from each begin up to its end, in one array."""
-    counts = ends - begins
-    shifts = ends - counts.cumsum()
-    return np.arange(counts.sum()) + shifts.repeat(counts)
+def _host_threads(task: Task) -> int:
+    """Those that tokenize the next slices, one each, while the back end runs this one."""
+    if task.threads == 1:
+        return 0
+    return min(math.ceil(task.threads / 4), _MOST_HOST_THREADS)
+
+
+class _Copies:
+    """Holds each result until the last row that repeats its text has had it."""
+
+    def __init__(self, originals: np.ndarray) -> None:
+        self._originals = originals
+        self._last_copies = np.zeros_like(originals)  # for an original: the last row that needs it
+        np.maximum.at(self._last_copies, originals, np.arange(len(originals)))
+        self._held = pa.table({})
+        self._held_rows = np.zeros(0, np.int64)  # the original that each belongs to, in order
+
+    def results_of(self, rows: np.ndarray, computed: np.ndarray, new: pa.Table) -> pa.Table:
+        """Of the next slice's `rows`, given the `new` results of those that were `computed`."""
+        held = pa.concat_tables([self._held, new]) if len(self._held) else new
+        held_rows = np.append(self._held_rows, computed[new[PARENT].to_numpy()])
+        begins = np.searchsorted(held_rows, self._originals[rows], "left")
+        counts = np.searchsorted(held_rows, self._originals[rows], "right") - begins
+
+        still_needed = self._last_copies[held_rows] > rows[-1]
+        self._held = held.filter(still_needed)
+        self._held_rows = held_rows[still_needed]
+        parents = pa.array(rows.repeat(counts))
+        return _take(held, ranges(begins, counts)).set_column(0, PARENT, parents)
 
 
 def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
     """Runs of rows need no copy, and Arrow copies nested lists slowly."""
-    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    if table.nbytes < len(runs) * _BYTES_WORTH_A_SLICE:
+    breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+    if table.nbytes < len(breaks) * _BYTES_WORTH_A_SLICE:
         return table.take(rows)
-    return pa.concat_tables(table.slice(run[0], len(run)) for run in runs)
+    return pa.concat_tables(table.slice(run[0], len(run)) for run in np.split(rows, breaks))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Worker:
                     yield value
 
     def run(self, shard: Shard, target: Target) -> Receipt:
-        """Compute a shard and commit its part."""
+        """Compute a shard and commit its part. Several threads may call this at once."""
         source = ShardRows.read(shard, self.corpus)
         builder = PartBuilder(self.task, source, target.kept, target.sample_every)
         results = source.results(self.task, partial(self._read_sections, shard))
@@ -97,7 +98,11 @@ class Worker:
                 format=FORMAT_VERSION,
             )
 
-        target.store.commit_part(shard.index, target.owner, builder.schema, tables, receipt)
+        overlap = self.task.threads > 1
+        with closing(results):  # which stops its threads, if the part cannot be written
+            target.store.commit_part(
+                shard.index, target.owner, builder.schema, tables, receipt, overlap
+            )
         return receipt()
 
     def try_rows(self, shard: Shard, start: int, stop: int) -> None:

@@ -106,7 +106,7 @@ def test_mecab_locates_the_tokens_of_a_long_text(tmp_path):
     splitter = open_model(folder).splitter
     sentence = "東京の駅で、パンを食べた、"
     ids, spans, _ = splitter.locate(sentence * 200)
-    assert ids.tolist() == splitter.split([sentence])[0].tolist() * 200
+    assert ids.tolist() == splitter.split([sentence]).values.tolist() * 200
     assert [(sentence * 200)[a:b] for a, b in spans] == [splitter.piece(i) for i in ids.tolist()]
 
 

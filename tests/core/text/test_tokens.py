@@ -90,10 +90,10 @@ def test_long_texts_split_in_pieces_as_they_do_whole(monkeypatch, name):
         open_model(TINY / name).splitter,
         original(name).encode(text, add_special_tokens=False),
     )
-    assert own.split([text])[0].tolist() == whole.ids
+    assert own.split([text]).values.tolist() == whole.ids
     assert own.locate(text).ids.tolist() == whole.ids
-    head, _ = own.split_heads([text], 50)[0]
-    assert head[:50].tolist() == whole.ids[:50]
+    head, _ = own.split_heads([text], 50)
+    assert head.values[:50].tolist() == whole.ids[:50]
 
 
 @pytest.mark.parametrize("pre", SPLITS)
@@ -101,7 +101,9 @@ def test_every_pre_tokenizer_keeps_all_of_the_text(tmp_path, pre):
     model = open_model(edited(tmp_path / "m.gguf", "gpt2", {"tokenizer.ggml.pre": pre}))
     text = "It's 12345 O'Clock,  café\r\n雪" if SPLITS[pre].byte_level else "It's"
     assert (
-        b"".join(map(model.splitter.spelling, model.splitter.split([text])[0].tolist())).decode()
+        b"".join(
+            map(model.splitter.spelling, model.splitter.split([text]).values.tolist())
+        ).decode()
         == text
     )
 

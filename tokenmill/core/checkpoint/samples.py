@@ -35,7 +35,7 @@ def long_sample(model: ModelFile, length: int) -> np.ndarray:
 def _bodies(model: ModelFile, texts: list[str]) -> list[np.ndarray]:
     size = model.vocabulary_size
     try:
-        return [ids % size for ids in model.splitter.split(texts)]
+        return [ids % size for ids in model.splitter.split(texts).rows()]
     except RequestError:  # no usable vocabulary
         return [_made_up_ids(text, size) for text in texts]
 

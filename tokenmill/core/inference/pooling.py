@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.inference.routing import compute_routed, route, subset
+from tokenmill.core.inference.routing import compute_routed, route
 from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Dense, Transformer
@@ -95,7 +95,7 @@ def pool(
         routes[Bits.CHOSEN] = routes[Bits.CHOSEN] & ~is_short
 
     def compute(indices: np.ndarray, bits: Bits) -> np.ndarray:
-        pooled = pooler.run(subset(sequences, indices), bits)
+        pooled = pooler.run(sequences.subset(indices), bits)
         if bits is Bits.CHOSEN and limit is not None:
             is_cancelled = pooled.cancellation(arithmetic.dimensions) > limit
             (again,) = (is_cancelled & ~is_short[indices]).nonzero()
@@ -126,7 +126,7 @@ def _unpooled(
     backend: Backend, model: Transformer, sequences: Sequences, head: Sequence[Dense]
 ) -> np.ndarray:
     def compute(indices: np.ndarray, bits: Bits) -> np.ndarray:
-        return token_vectors(backend, model, subset(sequences, indices), head, bits)
+        return token_vectors(backend, model, sequences.subset(indices), head, bits)
 
     routes = route(backend.arithmetic, sequences)
     return compute_routed(routes, sequences.last - sequences.first, compute)

@@ -87,8 +87,3 @@ def compute_routed(
     for indices, result in zip(routed, results, strict=True):
         merged[ranges(offsets[indices], counts[indices])] = result
     return merged
-
-
-def subset(sequences: Sequences, indices: np.ndarray) -> Sequences:
-    """For the rising indices of a route, which are most often all of them."""
-    return sequences if len(indices) == len(sequences) else sequences.take(indices)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.core.arithmetic import Bits
 from tokenmill.core.backends.base import Backend
-from tokenmill.core.inference.routing import compute_routed, route_windows, subset
+from tokenmill.core.inference.routing import compute_routed, route_windows
 from tokenmill.core.models.batch import Batch, Sequences
 from tokenmill.core.models.ops import Activations, Ops
 from tokenmill.core.models.transformer import Transformer
@@ -51,6 +51,6 @@ def measure_windows(
             batch_targets = targets.between(part.start, part.stop).values
             return measure(ops, backend.transformers, batch, batch_targets)
 
-        return np.concatenate(backend.map(subset(sequences, indices), work, bits))
+        return np.concatenate(backend.map(sequences.subset(indices), work, bits))
 
     return compute_routed(route_windows(backend.arithmetic, sequences), n_scored, compute)

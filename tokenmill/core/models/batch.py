@@ -54,6 +54,10 @@ class Sequences:
     def take(self, indices: np.ndarray) -> "Sequences":
         return self._selected(self.tokens.take(indices), indices)
 
+    def subset(self, indices: np.ndarray) -> "Sequences":
+        """As `take`, for rising indices, which are most often all of them."""
+        return self if len(indices) == len(self) else self.take(indices)
+
     def _selected(self, tokens: Ragged, which: slice | np.ndarray) -> "Sequences":
         second_segment = None
         if self.second_segment is not None:

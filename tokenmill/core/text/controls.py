@@ -5,9 +5,11 @@ unigram and merge searches, which would otherwise find `</s>` in plain text.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tokenmill.core.text.vocabulary import Spec
+from tokenmill.core.text.words.cuts import find_cuts
 
 # Stands for the secret in the cache. Each `Splitter` puts its own in its place.
 PLACEHOLDER = "tokenmillcontrolsecret"
@@ -20,7 +22,7 @@ class Facts(NamedTuple):
     literal: list[int]  # the added tokens, which are spelt as their text is
     byte_level: bool
     mecab: dict[str, Any] | None  # the arguments of a `MecabSplitter`
-    by_words: bool  # whether a word's tokens are the same wherever it stands
+    cuts: Sequence[str] | None  # the fields of its `Cuts`
 
 
 def control_mark(secret: str, token: int | str) -> str:
@@ -46,19 +48,13 @@ def hide_controls(spec: Spec) -> bytes:
 
 
 def _facts(spec: Spec, added: list[Spec]) -> Facts:
-    normalizer = spec.get("normalizer") or {}
     pre_tokenizer = spec.get("pre_tokenizer") or {}
-    splits_at_spaces = (
-        normalizer.get("type") == "BertNormalizer"
-        and pre_tokenizer.get("type") == "BertPreTokenizer"
-    )
-    some_token_has_a_space = any(" " in token["content"] for token in added)
     return Facts(
         controls={token["content"]: token["id"] for token in added if token["special"]},
         literal=[token["id"] for token in added],
         byte_level='"ByteLevel"' in json.dumps(pre_tokenizer),
         mecab=spec.get("mecab"),
-        by_words=splits_at_spaces and not some_token_has_a_space,
+        cuts=find_cuts(spec),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.gguf_file import GGUFFile
+from tokenmill.core.ragged import Ragged, side_by_side
 from tokenmill.core.text.splits import SPLITS
 from tokenmill.core.text.vocabulary import kind_of, split_name
 from tokenmill.errors import RequestError
@@ -29,6 +30,12 @@ class Framed(NamedTuple):
         return np.concatenate([self.start, body, self.end])
 
 
+class FramedPairs(NamedTuple):
+    tokens: Ragged
+    second_starts: np.ndarray  # [pair]: where its second text starts
+    is_truncated: np.ndarray  # [pair]
+
+
 @dataclass(frozen=True)
 class Special:
     bos: int | None
@@ -47,16 +54,16 @@ class Special:
             raise RequestError("The model names no EOS token to add; pass --no-add-eos.")
 
     @cached_property
-    def _start(self) -> np.ndarray:
+    def start(self) -> np.ndarray:
         return np.array([self.bos], np.int32) if self.add_bos else _NO_TOKENS
 
     @cached_property
-    def _end(self) -> np.ndarray:
+    def end(self) -> np.ndarray:
         return np.array([self.eos], np.int32) if self.add_eos else _NO_TOKENS
 
     def frame(self, body: np.ndarray) -> Framed:
         """The tokens of a text, with the edges that the model expects."""
-        return Framed(self._start, body, self._end)
+        return Framed(self.start, body, self.end)
 
     def frame_as_given(self, ids: np.ndarray) -> Framed:
         """The same ids, with any edges that they already have recognised as such."""
@@ -72,28 +79,55 @@ class Special:
         """For a template's output: an edge that it wrote is not added a second time."""
         return self.frame(self.frame_as_given(ids).body)
 
-    def frame_pair(
-        self, first: np.ndarray, second: np.ndarray, limit: int
-    ) -> tuple[np.ndarray, int, bool]:
-        """Two texts as one input, where the second starts, and whether it was truncated."""
-        between = np.repeat(self._end, self.pair_separators)
-        room = limit - len(self._start) - len(between) - len(self._end)
-        is_truncated = len(first) + len(second) > room
-        if is_truncated:
-            first_room = self._room_for_first(len(first), len(second), room)
-            first = first[:first_room]
-            second = second[: room - first_room]
-        ids = np.concatenate([self._start, first, between, second, self._end])
-        return ids, len(ids) - len(second) - len(self._end), is_truncated
+    def frame_all(self, bodies: Ragged, limit: int) -> Ragged:
+        """As `frame` and then `Framed.ids`, for many texts at once."""
+        start = Ragged.repeated(self.start, len(bodies))
+        end = Ragged.repeated(self.end, len(bodies))
+        return side_by_side([start, bodies.heads(self.room(limit)), end])
 
-    def _room_for_first(self, first_length: int, second_length: int, room: int) -> int:
-        """The longer text is cut first."""
-        shorter_length = min(first_length, second_length)
-        smaller_room = min(shorter_length, room // 2)
-        both_are_cut = shorter_length > smaller_room
-        if first_length > second_length or (both_are_cut and self.pair_favours_first):
-            return room - smaller_room
-        return smaller_room
+    def without_edges(self, tokens: Ragged) -> Ragged:
+        """The bodies that `frame_as_given` finds."""
+        skipped = np.zeros(len(tokens), np.int64)
+        lengths = tokens.lengths.copy()
+        if self.add_bos:
+            (rows,) = lengths.nonzero()
+            opened = rows[tokens.values[tokens.offsets[rows]] == self.bos]
+            skipped[opened] = 1
+            lengths[opened] -= 1
+        if self.add_eos:
+            (rows,) = lengths.nonzero()
+            closed = rows[tokens.values[tokens.offsets[rows + 1] - 1] == self.eos]
+            lengths[closed] -= 1
+        return tokens.cut(skipped, lengths)
+
+    def room(self, limit: int) -> int:
+        """For a text's own tokens."""
+        return limit - len(self.start) - len(self.end)
+
+    def frame_pairs(self, first: Ragged, second: Ragged, limit: int) -> FramedPairs:
+        """Each two texts as one input."""
+        count = len(first)
+        between = np.repeat(self.end, self.pair_separators)
+        room = self.room(limit) - len(between)
+        is_truncated = first.lengths + second.lengths > room
+        if is_truncated.any():
+            first_room = self._room_for_first(first.lengths, second.lengths, room)
+            first = first.heads(np.where(is_truncated, first_room, room))
+            second = second.heads(np.where(is_truncated, room - first_room, room))
+        start = Ragged.repeated(self.start, count)
+        middle = Ragged.repeated(between, count)
+        end = Ragged.repeated(self.end, count)
+        tokens = side_by_side([start, first, middle, second, end])
+        return FramedPairs(tokens, first.lengths + len(self.start) + len(between), is_truncated)
+
+    def _room_for_first(self, first: np.ndarray, second: np.ndarray, room: int) -> np.ndarray:
+        """For texts of those lengths. The longer one is cut first."""
+        shorter = np.minimum(first, second)
+        smaller_room = np.minimum(shorter, room // 2)
+        gets_more = first > second
+        if self.pair_favours_first:
+            gets_more |= shorter > smaller_room  # both are cut
+        return np.where(gets_more, room - smaller_room, smaller_room)
 
 
 def special_from_gguf(file: GGUFFile) -> Special:

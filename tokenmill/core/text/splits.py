@@ -44,6 +44,9 @@ class Split(NamedTuple):
     add_bos: bool = False  # where the file does not say
     nfc: bool = False  # the original normalises, although no GGUF key records it
     byte_level: bool = True
+    # Whether a new piece starts at each space that follows a visible character, and at each comma,
+    # full stop or the like that follows a letter, whatever else is on either side.
+    by_words: bool = True
 
 
 QWEN2 = _by_words(DIGIT)
@@ -77,9 +80,10 @@ _FAMILIES = {
             r"\s+$",
             _CJK,
             r"\p{N}+",
-        )
+        ),
+        by_words=False,
     ),
-    "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
+    "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT), by_words=False),
     "deepseek-v3 hunyuan-dense": Split(
         (
             _THREE_DIGITS,
@@ -88,6 +92,8 @@ _FAMILIES = {
             r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         )
     ),
-    "gemma4 granite-embed-multi-311m": Split((r"[^\n]+|\n+",), add_bos=True, byte_level=False),
+    "gemma4 granite-embed-multi-311m": Split(
+        (r"[^\n]+|\n+",), add_bos=True, byte_level=False, by_words=False
+    ),
 }
 SPLITS = {name: split for names, split in _FAMILIES.items() for name in names.split()}

@@ -6,18 +6,24 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import tokenizers
 
+from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.controls import PLACEHOLDER, Facts, control_mark, hide_controls
 from tokenmill.core.text.japanese import MecabSplitter
+from tokenmill.core.text.texts import Texts
 from tokenmill.core.text.vocabulary import SPACE, WAYS_ROUND, Spec
+from tokenmill.core.text.words.cuts import Cuts
 from tokenmill.errors import RequestError
 from tokenmill.system import cache
 
-_SPEC_VERSION = 2
+if TYPE_CHECKING:
+    from tokenmill.core.text.words.cache import WordCache
+
+_SPEC_VERSION = 3
 _PIECE_CHARACTERS = 1 << 17  # longer texts are split in pieces, to bound memory
 _CONTEXT = 256  # characters on each side that are checked before a cut
 _CUTS_TRIED = 1024
@@ -26,7 +32,14 @@ _WHITE_SPACE = re.compile(r"\s")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # Byte-level vocabularies spell each unprintable byte with a character from U+0100 on.
 _BYTE_ALPHABET = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
-_WORD_CACHE_BYTES = 32 << 20
+_CHARACTERS_WORTH_CUTTING = 2048  # the library alone is quicker for fewer
+# Words are used only if they give the library's own tokens for these.
+_PROBES = (
+    "It's a test, isn't it? Yes: \"one (or two)\"; 12,345.6 more!",
+    " A space first,  two  between,\ta tab.\n\nAnd one last ",
+    ", \u00c9t\u00e9 e\u0301 \u0301 \u96ea \u306e\u99c5 \u0939\u093f \ufb01 \u00a8 x",
+    "",
+)
 
 
 class Located(NamedTuple):
@@ -65,8 +78,6 @@ class Splitter:
             ) from None
         self.controls = self._facts.controls
         self.size: int = self._pipeline.get_vocab_size()
-        self._word_cache: dict[str, list[int]] = {}
-        self._word_cache_bytes = 0  # an estimate
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
@@ -82,37 +93,52 @@ class Splitter:
     def _mark(self, match: re.Match[str]) -> str:
         return control_mark(self.secret, self.controls[match[0]])
 
-    def split(self, texts: Sequence[str]) -> list[np.ndarray]:
-        short = [text for text in texts if len(text) <= _PIECE_CHARACTERS]
-        if self._facts.by_words and len(short) > 1:
-            short_ids = iter(self._encode_by_words(short))
-        else:
-            short_ids = iter(self._encode(short))
-        rows = []
-        for text in texts:
-            if len(text) <= _PIECE_CHARACTERS:
-                rows.append(np.array(next(short_ids), np.int32))
-            else:
-                rows.append(np.concatenate(list(self.stream(text))))
-        return rows
+    def split(self, texts: Sequence[str]) -> Ragged:
+        """Each text's tokens."""
+        sizes = _sizes(texts)
+        if len(texts) and sizes.max() > _PIECE_CHARACTERS:
+            return Ragged.of([np.concatenate(list(self.stream(text))) for text in texts])
+        if len(texts) > 1 and sizes.sum() >= _CHARACTERS_WORTH_CUTTING and self._words:
+            return self._words.split(Texts.of(texts))
+        return self._encode(list(texts))
 
-    def split_heads(self, texts: Sequence[str], count: int) -> list[tuple[np.ndarray, int]]:
+    @cached_property
+    def _words(self) -> "WordCache | None":
+        if self._facts.cuts is None:
+            return None
+        from tokenmill.core.text.words.cache import WordCache  # which loads numba
+
+        words = WordCache(Cuts(*self._facts.cuts), self._encode)
+        found = words.split(Texts.of(_PROBES))
+        expected = self._encode(_PROBES)
+        same_lengths = np.array_equal(found.lengths, expected.lengths)
+        return words if same_lengths and np.array_equal(found.values, expected.values) else None
+
+    def split_heads(self, texts: Sequence[str], count: int) -> tuple[Ragged, np.ndarray]:
         """At least the first `count` tokens of each text, and an estimate of how many it has."""
         enough = count + 8  # a cut can change only the last few tokens
-        characters = 5 * count + 128
-        found: dict[int, tuple[np.ndarray, int]] = {}
-        waiting = list(range(len(texts)))
-        while waiting:
-            heads = [_head(texts[index], characters) for index in waiting]
-            for index, head, ids in zip(waiting, heads, self.split(heads), strict=True):
-                length = len(texts[index])
-                if len(head) == length:
-                    found[index] = (ids, len(ids))
-                elif len(ids) >= enough:
-                    found[index] = (ids, len(ids) * length // len(head))
-            waiting = [index for index in waiting if index not in found]
-            characters *= 3
-        return [found[index] for index in range(len(texts))]
+        return self._split_heads(texts, enough, characters=5 * count + 128)
+
+    def _split_heads(
+        self, texts: Sequence[str], enough: int, characters: int
+    ) -> tuple[Ragged, np.ndarray]:
+        if not len(texts) or _sizes(texts).max() <= characters:
+            tokens = self.split(texts)
+            return tokens, tokens.lengths
+        texts = list(texts)
+        heads = [_head(text, characters) for text in texts]
+        tokens = self.split(heads)
+        whole = _sizes(texts)
+        read = _sizes(heads)
+        is_cut = read < whole
+        counts = np.where(is_cut, tokens.lengths * whole // np.maximum(read, 1), tokens.lengths)
+        (again,) = (is_cut & (tokens.lengths < enough)).nonzero()
+        if len(again):
+            sparse = [texts[index] for index in again]
+            longer, their_counts = self._split_heads(sparse, enough, 3 * characters)
+            tokens = tokens.replaced(again, longer)
+            counts[again] = their_counts
+        return tokens, counts
 
     def stream(self, text: str) -> Iterator[np.ndarray]:
         """The tokens of a text of any length, a piece at a time."""
@@ -139,28 +165,19 @@ class Splitter:
         new = slice(piece.repeated, None)
         return Located(ids[new], spans[new], word_starts[new])
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode(self, texts: Sequence[str]) -> Ragged:
+        rows = self._encode_lists(texts)
+        ids = np.fromiter(chain.from_iterable(rows), np.int32)
+        return Ragged.with_lengths(ids, list(map(len, rows)))
+
+    def _encode_one(self, text: str) -> list[int]:
+        return self._encode_lists([text])[0]
+
+    def _encode_lists(self, texts: Sequence[str]) -> list[list[int]]:
         if len(texts) == 1 and len(texts[0]) < 1024:  # not worth waking the library's threads
             return [self._pipeline.encode(texts[0], add_special_tokens=False).ids]
         encodings = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
-
-    def _encode_one(self, text: str) -> list[int]:
-        return self._encode([text])[0]
-
-    def _encode_by_words(self, texts: Sequence[str]) -> list[list[int]]:
-        """WordPiece never looks across a space, and most words of a corpus have come before."""
-        if self._word_cache_bytes > _WORD_CACHE_BYTES:
-            self._word_cache = {}
-            self._word_cache_bytes = 0
-        known = self._word_cache  # this call keeps it, even if another thread starts a new one
-        rows = [text.split(" ") for text in texts]
-        distinct = dict.fromkeys(chain.from_iterable(rows))
-        new = [word for word in distinct if word not in known]
-        known.update(zip(new, self._encode(new), strict=True))
-        self._word_cache_bytes += 200 * len(new) + 12 * sum(map(len, new))
-        ids_of = known.__getitem__  # with `map`, no Python code runs for each word
-        return [list(chain.from_iterable(map(ids_of, words))) for words in rows]
 
     def _pieces(self, text: str) -> Iterator[_Piece]:
         start = 0
@@ -227,18 +244,25 @@ class Splitter:
     def _literal(self) -> frozenset[int]:
         return frozenset(self._facts.literal)
 
-    def count_bytes(self, ids: np.ndarray) -> int:
-        """The bytes of text that these tokens stand for."""
+    def count_bytes(self, ids: np.ndarray) -> np.ndarray:
+        """The bytes of text that each of these tokens stands for."""
         counts = self._byte_counts
         uncounted = np.unique(ids[counts[ids] < 0])
         for token in uncounted.tolist():
             counts[token] = len(self.spelling(token))
-        return int(counts[ids].sum())
+        return counts[ids]
 
     @cached_property
     def _byte_counts(self) -> np.ndarray:
         """By token, or -1 until it is needed. A model's table can outrun its vocabulary."""
         return np.full(self.size + (1 << 16), -1)
+
+
+def _sizes(texts: Sequence[str]) -> np.ndarray:
+    """Each text's characters or, where those are not at hand, its bytes, which are no fewer."""
+    if isinstance(texts, Texts):
+        return texts.utf8.lengths
+    return np.array(list(map(len, texts)), np.int64)
 
 
 def _head(text: str, characters: int) -> str:

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.chat import ChatTemplate
 from tokenmill.core.text.messages import is_chat
 from tokenmill.core.text.model import TextModel
 from tokenmill.core.text.special import Framed, Special
 from tokenmill.core.text.splitter import Located, Splitter
+from tokenmill.core.text.texts import Texts, joined_texts
 from tokenmill.errors import NULL, RequestError, RowError
 
 TokenizeFunction = Callable[[str], Sequence[int]]
@@ -109,30 +111,43 @@ class Tokenizer:
             except RowError as error:
                 results[index] = error
 
-        split = self._split(list(texts.values()), limit)
-        for index, (ids, count) in zip(texts, split, strict=True):
+        tokens, counts = self._split(list(texts.values()), limit)
+        errors = self.out_of_range(tokens)
+        for place, index in enumerate(texts):
+            ids = tokens.row(place)
             if isinstance(values[index], str):
                 framed = self.special.frame(ids)
             else:  # a chat, whose template may have written the edges
                 framed = self.special.frame_once(ids)
-            unread = count - len(ids)
-            results[index] = self.out_of_range(ids) or Tokenized(framed, len(framed.body) + unread)
+            unread = int(counts[place]) - len(ids)
+            results[index] = errors.get(place) or Tokenized(framed, len(framed.body) + unread)
         return [results[index] for index in range(len(values))]
 
-    def _split(self, texts: list[str], limit: int | None) -> list[tuple[np.ndarray, int]]:
-        """The tokens that were read of each text, and how many it has."""
-        if not texts:  # rows of ids need no vocabulary
-            return []
-        if limit:
-            return self.splitter.split_heads(texts, limit)
-        return [(ids, len(ids)) for ids in self.splitter.split(texts)]
+    def plain_texts(self, values: Sequence[Any], prompt: str = "") -> Sequence[str] | None:
+        """As `marked` makes them, if all are ordinary texts and so need no look at each."""
+        if not self.is_text("") or self.settings.parse_special:
+            return None
+        try:
+            texts = Texts.of(values)
+        except (TypeError, UnicodeEncodeError):
+            return None
+        return joined_texts(self.marked("", prompt), texts)
 
-    def out_of_range(self, ids: np.ndarray) -> RowError | None:
-        """A tokenizer can have more tokens than its model has embeddings."""
+    def _split(self, texts: list[str], limit: int | None) -> tuple[Ragged, np.ndarray]:
+        """The tokens that were read of each text, and how many it has."""
+        if texts and limit:
+            return self.splitter.split_heads(texts, limit)
+        # Rows of ids need no vocabulary.
+        tokens = self.splitter.split(texts) if texts else Ragged.of([])
+        return tokens, tokens.lengths
+
+    def out_of_range(self, tokens: Ragged) -> dict[int, RowError]:
+        """By row. A tokenizer can have more tokens than its model has embeddings."""
         size = self.model.vocabulary_size
-        if self.splitter.size > size and len(ids) > 0 and ids.max() >= size:
-            return self._outside_vocabulary(ids.max())
-        return None
+        if not len(tokens.values) or self.splitter.size <= size:
+            return {}
+        rows = tokens.rows_at(np.flatnonzero(tokens.values >= size))
+        return {row: self._outside_vocabulary(tokens.row(row).max()) for row in rows.tolist()}
 
     def _outside_vocabulary(self, token: int) -> RowError:
         size = self.model.vocabulary_size

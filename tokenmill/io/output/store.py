@@ -26,6 +26,7 @@ from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.stored_json import from_json, to_json
+from tokenmill.system.overlap import overlapped
 
 SINGLE_FILES = (".parquet", ".jsonl", ".npy")
 OVERWRITE = "overwrite"
@@ -43,6 +44,7 @@ _STAGED = re.compile(
 _OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _RECEIPT_KEY = b"tokenmill"
 _PARTS_AT_ONCE = 256
+_VALUES_WRITTEN_AT_ONCE = 1 << 16  # Arrow's default of 1,024 takes half as long again for vectors
 
 
 class FoundPart(NamedTuple):
@@ -270,11 +272,13 @@ class Store:
         schema: pa.Schema,
         tables: Iterable[pa.Table],
         receipt: Callable[[], Receipt],
+        overlap: bool = False,
     ) -> None:
+        """With `overlap`, another thread writes each table while the next is made."""
         with self.part(index).committing() as file:
             with parquet_writer(file, schema) as writer:
-                for table in tables:
-                    writer.write_table(table)
+                for _ in overlapped(writer.write_table, tables, threads=1 if overlap else 0):
+                    pass
                 writer.add_key_value_metadata(
                     {_RECEIPT_KEY: to_json(receipt()), checksum.PARQUET_KEY: checksum.BLANK}
                 )
@@ -378,4 +382,5 @@ def parquet_writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
         compression=dict.fromkeys(flat, "snappy") or "none",
         use_dictionary=["_file", "_error"],
         write_statistics=[*short, "_file", "_error"],
+        write_batch_size=_VALUES_WRITTEN_AT_ONCE,
     )

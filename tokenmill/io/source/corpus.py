@@ -154,8 +154,7 @@ class Corpus:
         self.staging = staging
         self.version = version
         # Neighbouring shards often share a piece, so the last one is kept.
-        self._last_key: tuple[str, int] | None = None
-        self._last_piece = pa.table({})
+        self._last_piece: dict[tuple[str, int], pa.Table] = {}
 
     def survey(
         self, file: InputFile, sizing: Sizing, limit: int | None = None, stage: str | None = None
@@ -231,11 +230,13 @@ class Corpus:
         return source if all(map(read_checked, pieces)) else None
 
     def read(self, part: Slice) -> pa.Table:
+        """Several threads may call this at once."""
         key = (part.stage, part.piece)
-        if key != self._last_key:
-            self._last_piece = self._read_piece(part)
-            self._last_key = key
-        return self._last_piece.slice(part.start - part.origin, part.rows)
+        piece = self._last_piece.get(key)
+        if piece is None:
+            piece = self._read_piece(part)
+            self._last_piece = {key: piece}
+        return piece.slice(part.start - part.origin, part.rows)
 
     def _read_piece(self, part: Slice) -> pa.Table:
         if part.storage == "staged":

@@ -18,36 +18,65 @@ BYTES_PER_TOKEN = 4  # a guess, good enough to size shards
 def row_values(table: pa.Table, reading: Reading) -> list[Any]:
     """What to compute on, for each row; a RowError for one that could not be read."""
     if reading.template is not None:
-        values: list[Any] = _filled_templates(table, reading)
+        values: list[Any] = _filled_templates(table, reading).to_pylist()
     elif reading.input_type == "chat":
         messages = _json_values(table, reading.column)
         tools = _json_values(table, match_column(TOOLS, table.column_names))
         values = list(map(as_chat, messages, tools))
     else:
         values = column_values(table, reading.column)
-    if table[UNREADABLE].null_count < len(table):
-        for row, error in enumerate(table[UNREADABLE].to_pylist()):
-            if error:
-                values[row] = RowError(error)
+    for row, error in row_errors(table).items():
+        values[row] = error
     return values
+
+
+def row_texts(table: pa.Table, reading: Reading) -> pa.ChunkedArray | None:
+    """As `row_values` without its errors, if the values are texts."""
+    if reading.template is not None:
+        return _filled_templates(table, reading)
+    if reading.input_type == "chat":
+        return None
+    return column_texts(table, reading.column)
+
+
+def row_errors(table: pa.Table) -> dict[int, RowError]:
+    """Of the rows that could not be read."""
+    errors = table[UNREADABLE]
+    if errors.null_count == len(table):
+        return {}
+    return {row: RowError(error) for row, error in enumerate(errors.to_pylist()) if error}
+
+
+def column_texts(table: pa.Table, name: str | None) -> pa.ChunkedArray | None:
+    """None if the column holds anything but texts and nulls."""
+    if name not in table.column_names:
+        return pa.chunked_array([pa.nulls(len(table), pa.large_string())])
+    if table[name].type not in (pa.string(), pa.large_string(), pa.null()):
+        return None
+    return table[name].cast(pa.large_string())
 
 
 def column_values(table: pa.Table, name: str | None) -> list[Any]:
     return table[name].to_pylist() if name in table.column_names else [None] * len(table)
 
 
-def _filled_templates(table: pa.Table, reading: Reading) -> list[str | None]:
-    names = [name for name in reading.content_columns if name in table.column_names]
-    columns = {name: as_texts(table[name]) for name in names}
-    parts = reading.template_parts
-    texts: list[str | None] = []
-    for row in range(len(table)):
-        cells: dict[str | None, str | None] = {name: columns[name][row] for name in names}
-        if any(cell is not None for cell in cells.values()):
-            texts.append("".join(text + (cells.get(name) or "") for text, name in parts))
-        else:
-            texts.append(None)
-    return texts
+def _filled_templates(table: pa.Table, reading: Reading) -> pa.ChunkedArray:
+    """A null stands for no text, and a row of nothing but nulls is null."""
+    cells = {}
+    is_filled = np.zeros(len(table), bool)
+    for name in reading.content_columns:
+        texts = column_texts(table, name)
+        if texts is None:
+            texts = pa.chunked_array([as_texts(table[name])], pa.large_string())
+        is_filled |= texts.is_valid().to_numpy()
+        cells[name] = texts.fill_null("")
+    parts = []
+    for text, column in reading.template_parts:
+        parts.append(pa.scalar(text, pa.large_string()))
+        if column is not None:
+            parts.append(cells[column])
+    separator = pa.scalar("", pa.large_string())
+    return pc.if_else(is_filled, pc.binary_join_element_wise(*parts, separator), None)
 
 
 def _json_values(table: pa.Table, name: str | None) -> list[Any]:

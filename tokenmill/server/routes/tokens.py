@@ -107,7 +107,7 @@ def _prompt(model: ServedModel, name: str | None) -> str:
 
 def _token_ids(tokenizer: Tokenizer, text: str, with_edges: bool) -> TokenIds:
     """Control tokens are read, as transformers reads them. The harness finds EOS's id that way."""
-    ids = tokenizer.splitter.split([tokenizer.splitter.mark_controls(text)])[0]
+    ids = tokenizer.splitter.split([tokenizer.splitter.mark_controls(text)]).values
     if with_edges:
         ids = tokenizer.special.frame(ids).ids()
     return TokenIds(ids.tolist(), len(ids))
@@ -139,7 +139,7 @@ async def detokenize(call: Call) -> Detokenized:
         raise HttpError(422, f"{model.name} has no token ids from {splitter.size:,} on.", "tokens")
     text = b"".join(map(splitter.spelling, body.tokens)).decode(errors="replace")
     # SentencePiece puts a space before a text's first word.
-    adds_space = splitter.spelling(int(splitter.split(["a"])[0][0])).startswith(b" ")
+    adds_space = splitter.spelling(int(splitter.split(["a"]).values[0])).startswith(b" ")
     return Detokenized(text.removeprefix(" ") if adds_space else text)
 
 

@@ -111,7 +111,7 @@ class CompareEmbeddings(EmbedTask):
         super().count(results, totals, groups)
         by_candidate = flattened(results["cosine"]).reshape(-1, len(self.models) - 1).T
         for candidate, cosines in enumerate(by_candidate):
-            totals.add_real(f"{candidate}/cosine", cosines.tolist())
+            totals.add_real(f"{candidate}/cosine", cosines)
             totals.add_to_histogram(f"drift{candidate}", 1 - cosines)
         by_row = results["cosine"].to_pylist()
         return np.array([1 - min(cosines) if cosines else math.nan for cosines in by_row])

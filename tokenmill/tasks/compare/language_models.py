@@ -97,18 +97,18 @@ class CompareLanguageModels(PerplexityTask):
         own = dict.fromkeys(("candidate_perplexity", "kl", "top_agreement"), PER_CANDIDATE)
         return super().fields() | own
 
-    def columns(self, scored: list[Scored]) -> dict[str, pa.Array]:
+    def columns(self, scored: Scored) -> dict[str, pa.Array]:
         candidates = len(self.models) - 1
-        sums = np.zeros((len(scored), candidates * len(_SUMS)))
-        perplexities: list[list[float] | None] = [None] * len(scored)
-        mean_kls: list[list[float] | None] = [None] * len(scored)
-        agreements: list[list[float] | None] = [None] * len(scored)
-        token_kls = []
-        for index, row in enumerate(scored):
-            sums[index] = _token_terms(row.measures).sum(axis=2).ravel()
-            token_kls.append(row.measures[:, 1:, 1].ravel())
-            if len(row.measures):
-                nll, kl, same_top = row.measures[:, 1:].mean(axis=0).T.tolist()
+        count = len(scored.measures)
+        sums = np.zeros((count, candidates * len(_SUMS)))
+        perplexities: list[list[float] | None] = [None] * count
+        mean_kls: list[list[float] | None] = [None] * count
+        agreements: list[list[float] | None] = [None] * count
+        token_kls = scored.measures.values[:, 1:, 1].ravel()
+        for index, measures in enumerate(scored.measures.rows()):
+            sums[index] = _token_terms(measures).sum(axis=2).ravel()
+            if len(measures):
+                nll, kl, same_top = measures[:, 1:].mean(axis=0).T.tolist()
                 perplexities[index] = [exp(value) for value in nll]
                 mean_kls[index] = kl
                 agreements[index] = same_top
@@ -117,7 +117,7 @@ class CompareLanguageModels(PerplexityTask):
             "kl": pa.array(mean_kls, PER_CANDIDATE),
             "top_agreement": pa.array(agreements, PER_CANDIDATE),
             _ROW_SUMS: matrix_column(sums),
-            _TOKEN_KL: list_column(np.concatenate([[], *token_kls]), list(map(len, token_kls))),
+            _TOKEN_KL: list_column(token_kls, candidates * scored.measures.lengths),
         }
 
     def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
@@ -137,7 +137,7 @@ class CompareLanguageModels(PerplexityTask):
         token_kls = flattened(results[_TOKEN_KL]).reshape(-1, candidates)
         for candidate in range(candidates):
             for index, name in enumerate(_SUMS):
-                totals.add_real(f"{candidate}/{name}", sums[:, candidate, index].tolist())
+                totals.add_real(f"{candidate}/{name}", sums[:, candidate, index])
             totals.add_to_histogram(f"kl{candidate}", token_kls[:, candidate])
         return np.array([max(kls) if kls else math.nan for kls in results["kl"].to_pylist()])
 

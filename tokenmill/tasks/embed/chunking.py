@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.errors import RowError
 
@@ -44,15 +45,15 @@ def _cut_text(
 ) -> list[Chunk]:
     """Every chunk starts with the prompt."""
     ids, spans, word_starts = tokenizer.locate(text, prompt)
-    error = tokenizer.out_of_range(ids)
-    if error:
-        raise error
+    errors = tokenizer.out_of_range(Ragged.of([ids]))
+    if errors:
+        raise errors[0]
     prompt_tokens = int(np.count_nonzero(spans[:, 1] <= len(prompt))) if prompt else 0
     prompt_ids = ids[:prompt_tokens]
     text_ids = ids[prompt_tokens:]
     spans = np.maximum(spans[prompt_tokens:] - len(prompt), 0)  # [token, start and end]
     quality = _cut_quality(spans, word_starts[prompt_tokens:])
-    room = tokenizer.special.frame(ids).room(limit) - prompt_tokens
+    room = tokenizer.special.room(limit) - prompt_tokens
     chunks = []
     for first, last in _cuts(quality, room, overlap):
         # Spans meet, so that no character falls between two chunks.

@@ -6,26 +6,52 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.tokenizer import Tokenized, Tokenizer
 from tokenmill.errors import RowError
-from tokenmill.tasks.base import Prepared
+from tokenmill.tasks.base import Prepared, rows_without
 from tokenmill.tasks.embed.chunking import Chunk, cut_into_chunks
 from tokenmill.tasks.embed.settings import EmbedSettings
 
 # A text with this many characters for each token of the limit is hardly ever one chunk.
 _CHARACTERS_OF_LONG_TEXT = 6
+_FEW_ROWS = 4  # fewer are quicker one by one than as arrays
+_NO_TOKENS = "the row has no tokens"
 
 
 @dataclass
 class Pieces(Prepared):
     values: Sequence[Any]  # [row]
-    chunks: list[Chunk]  # [piece]
+    tokens: Ragged  # [piece]
     rows: np.ndarray  # [piece]: the row that it is of, in order
-    lengths: np.ndarray  # [piece]: its tokens
     dropped: np.ndarray  # [piece]: the tokens that truncation left out
+    spans: Sequence[tuple[int, int] | None] = ()  # [piece]: as a `Chunk`'s, if rows are cut
 
 
 def split_rows(tokenizer: Tokenizer, settings: EmbedSettings, values: Sequence[Any]) -> Pieces:
+    if settings.long == "truncate" and len(values) >= _FEW_ROWS:
+        texts = tokenizer.plain_texts(values, settings.prompt)
+        if texts is not None:
+            return _truncate_texts(tokenizer, settings.max_tokens, values, texts)
+    return _split_each_row(tokenizer, settings, values)
+
+
+def _truncate_texts(
+    tokenizer: Tokenizer, limit: int, values: Sequence[Any], texts: Sequence[str]
+) -> Pieces:
+    bodies, counts = tokenizer.splitter.split_heads(texts, limit)
+    tokens = tokenizer.special.frame_all(bodies, limit)
+    errors = dict.fromkeys(np.flatnonzero(tokens.lengths == 0).tolist(), _NO_TOKENS)
+    errors |= {row: str(error) for row, error in tokenizer.out_of_range(bodies).items()}
+    rows = rows_without(errors, len(texts))
+    n_tokens = np.zeros(len(texts), np.int64)
+    n_tokens[rows] = tokens.lengths[rows]
+    dropped = np.maximum(counts - tokenizer.special.room(limit), 0)
+    return Pieces(n_tokens, errors, values, tokens.subset(rows), rows, dropped[rows])
+
+
+def _split_each_row(tokenizer: Tokenizer, settings: EmbedSettings, values: Sequence[Any]) -> Pieces:
+    values = list(values)
     chunks: list[Chunk] = []
     rows: list[int] = []
     dropped: list[int] = []
@@ -34,7 +60,7 @@ def split_rows(tokenizer: Tokenizer, settings: EmbedSettings, values: Sequence[A
         try:
             own_chunks, own_dropped = _split_row(tokenizer, settings, values[row], tokenized)
             if not len(own_chunks[0].ids):
-                raise RowError("the row has no tokens")
+                raise RowError(_NO_TOKENS)
         except RowError as error:
             errors[row] = str(error)
             continue
@@ -43,10 +69,11 @@ def split_rows(tokenizer: Tokenizer, settings: EmbedSettings, values: Sequence[A
             rows.append(row)
             dropped.append(own_dropped)
 
-    lengths = np.array([len(chunk.ids) for chunk in chunks], int)
+    tokens = Ragged.of([chunk.ids for chunk in chunks])
     piece_rows = np.array(rows, int)
-    n_tokens = np.bincount(piece_rows, lengths, minlength=len(values)).astype(int)
-    return Pieces(n_tokens, errors, values, chunks, piece_rows, lengths, np.array(dropped, int))
+    n_tokens = np.bincount(piece_rows, tokens.lengths, minlength=len(values)).astype(int)
+    spans = [chunk.span for chunk in chunks]
+    return Pieces(n_tokens, errors, values, tokens, piece_rows, np.array(dropped, int), spans)
 
 
 def _tokenize_short(

@@ -65,7 +65,7 @@ class EmbedTask(Task):
     def slice_tokens(self) -> int:
         if self.settings.pooling == "none":
             return (1 << 21) // self.settings.dimensions
-        return 1 << 15
+        return max(1 << 15, self.backend.tokens_at_once)
 
     def fields(self) -> dict[str, pa.DataType]:
         fields = {"embedding": pa.list_(pa.from_numpy_dtype(self.settings.stored_type))}
@@ -90,7 +90,7 @@ class EmbedTask(Task):
     def _sequences(self, prepared: Pieces) -> Sequences:
         from tokenmill.core.inference.pooling import pooled_positions
 
-        sequences = Sequences.of([chunk.ids for chunk in prepared.chunks])
+        sequences = Sequences.whole(prepared.tokens)
         return pooled_positions(sequences, self.settings.pooling, self._unpooled_tokens)
 
     def run(self, prepared: Pieces) -> list[np.ndarray]:
@@ -183,7 +183,7 @@ def _chunk_columns(pieces: Pieces, embedded: Embedded) -> dict[str, pa.Array]:
     ends = []
     texts = []
     for piece, row in zip(embedded.pieces.tolist(), embedded.rows.tolist(), strict=True):
-        span = pieces.chunks[piece].span
+        span = pieces.spans[piece]
         start, end = span or (None, None)
         starts.append(start)
         ends.append(end)

@@ -38,7 +38,7 @@ def finish_vectors(settings: EmbedSettings, pieces: Pieces, pooled: np.ndarray) 
     embedded = Embedded(
         pieces=np.arange(len(pieces.rows)),
         rows=pieces.rows,
-        n_tokens=pieces.lengths,
+        n_tokens=pieces.tokens.lengths,
         dropped=pieces.dropped,
         vectors=pooled[:, : settings.dimensions],
         errors=dict(pieces.errors),

@@ -53,7 +53,7 @@ def window_passage(tokenizer: Tokenizer, value: Any, n_scored: int) -> Passage |
     ids = np.array(value, np.int32)
     n_bytes = None
     if tokenizer.is_text(""):
-        n_bytes = tokenizer.splitter.count_bytes(ids[-n_scored:])
+        n_bytes = tokenizer.splitter.count_bytes(ids[-n_scored:]).sum()
     return Passage(ids, [Window(0, len(ids) - n_scored, len(ids))], None, n_bytes)
 
 

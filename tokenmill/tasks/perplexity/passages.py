@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tokenmill.core.ragged import Ragged, offsets_of, side_by_side
 from tokenmill.core.text.messages import is_chat
+from tokenmill.core.text.texts import Texts
 from tokenmill.core.text.tokenizer import Tokenized, Tokenizer
 from tokenmill.errors import RowError
 from tokenmill.tasks.perplexity.settings import ScoreSettings
-from tokenmill.tasks.perplexity.windows import Window, lay_windows
+from tokenmill.tasks.perplexity.windows import NO_BOS, Window, Windows, lay_documents, lay_windows
+
+NO_TEXT = np.iinfo(np.int64).min  # in the place of a count of bytes
 
 
 @dataclass
@@ -21,15 +26,75 @@ class Passage:
     n_bytes: int | None  # of the scored tokens; None without text
     counted: np.ndarray | None = None  # which of the windows' scored tokens count, if not all
 
-    @property
-    def targets(self) -> np.ndarray:
-        """The ids of the tokens that count."""
-        first = self.windows[0].first if self.windows else len(self.ids)
-        ids = self.ids[first:]
-        return ids if self.counted is None else ids[self.counted]
 
-
+@dataclass
 class Passages:
+    """As many `Passage`s, in flat arrays. Each one's windows score it up to its end."""
+
+    tokens: Ragged  # [passage]
+    windows: Windows
+    bos: np.ndarray  # [passage]: a token, or NO_BOS
+    n_bytes: np.ndarray  # [passage]: or NO_TEXT
+    counted: np.ndarray | None = None  # [scored token]
+
+    @staticmethod
+    def of(passages: Sequence[Passage]) -> "Passages":
+        windows = []
+        for index, passage in enumerate(passages):
+            windows += [(index, *window) for window in passage.windows]
+        bos = [NO_BOS if passage.bos is None else passage.bos for passage in passages]
+        n_bytes = [NO_TEXT if passage.n_bytes is None else passage.n_bytes for passage in passages]
+        tokens = Ragged.of([passage.ids for passage in passages])
+        flat = Passages(tokens, Windows.of(windows), np.array(bos, int), np.array(n_bytes, int))
+        if any(passage.counted is not None for passage in passages):
+            counted = Ragged.with_lengths(np.ones(flat.n_scored.sum(), bool), flat.n_scored)
+            for index, passage in enumerate(passages):
+                if passage.counted is not None:
+                    counted.row(index)[:] = passage.counted
+            flat.counted = counted.values
+        return flat
+
+    @cached_property
+    def n_scored(self) -> np.ndarray:
+        """[passage], whether they count or not."""
+        sums = np.bincount(self.windows.passage, self.windows.n_scored, len(self.tokens))
+        return sums.astype(np.int64)
+
+    def scored_tokens(self) -> Ragged:
+        return self.tokens.cut(self.tokens.lengths - self.n_scored, self.n_scored)
+
+    def that_count(self, by_scored_token: Ragged) -> Ragged:
+        """Without the values of the tokens that do not count."""
+        if self.counted is None:
+            return by_scored_token
+        offsets = offsets_of(self.counted)[by_scored_token.offsets]
+        return Ragged(by_scored_token.values[self.counted], offsets)
+
+
+def document_passages(
+    tokenizer: Tokenizer, settings: ScoreSettings, texts: Sequence[str]
+) -> Passages | None:
+    """What `PassageMaker` makes of plain texts under the document protocol, unless one fails."""
+    bodies = tokenizer.splitter.split(texts)
+    if tokenizer.out_of_range(bodies):
+        return None
+    start = tokenizer.special.start
+    n_bytes = Texts.of(texts).utf8.lengths.copy()
+    if len(start):
+        tokens = side_by_side([Ragged.repeated(start, len(bodies)), bodies])
+        bos = np.full(len(bodies), start[0])
+    else:  # nothing predicts the first token
+        tokens = bodies
+        bos = np.full(len(bodies), NO_BOS)
+        (filled,) = bodies.lengths.nonzero()
+        n_bytes[filled] -= tokenizer.splitter.count_bytes(bodies.values[bodies.offsets[filled]])
+    windows = lay_documents(tokens.lengths, settings, has_bos=len(start) > 0)
+    return Passages(tokens, windows, bos, n_bytes)
+
+
+class PassageMaker:
+    """Takes rows of any kind, one by one."""
+
     def __init__(self, tokenizer: Tokenizer, settings: ScoreSettings) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
@@ -72,9 +137,9 @@ class Passages:
         if tokenizer.is_text(value) and prompt is None:
             n_bytes = len(value.encode())
             if not len(start):  # nothing predicts the first token
-                n_bytes -= tokenizer.splitter.count_bytes(body[:1])
+                n_bytes -= tokenizer.splitter.count_bytes(body[:1]).sum()
         elif tokenizer.is_text(value) or is_chat(value):
-            n_bytes = tokenizer.splitter.count_bytes(ids[is_scored])
+            n_bytes = tokenizer.splitter.count_bytes(ids[is_scored]).sum()
         counted = None if is_scored[first:].all() else is_scored[first:]
         return Passage(ids, windows, bos, n_bytes, counted)
 

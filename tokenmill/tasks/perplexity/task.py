@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +10,20 @@ import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.checkpoint.model_file import ModelFile
-from tokenmill.core.ragged import Ragged
+from tokenmill.core.ragged import Ragged, runs_within
 from tokenmill.errors import NOT_FINITE, JobError, RowError
 from tokenmill.io.source.reading import Reading
 from tokenmill.tasks.agreement import rows_with_more_bits, within
-from tokenmill.tasks.base import Prepared, Rows, Task
+from tokenmill.tasks.base import Prepared, Rows, Task, rows_without
 from tokenmill.tasks.perplexity import PerplexityOptions
 from tokenmill.tasks.perplexity.corpus import WINDOW_READING, window_passage, window_tables
-from tokenmill.tasks.perplexity.passages import Passage, Passages
+from tokenmill.tasks.perplexity.passages import (
+    NO_TEXT,
+    Passage,
+    PassageMaker,
+    Passages,
+    document_passages,
+)
 from tokenmill.tasks.perplexity.resolve import PerplexityResolver
 from tokenmill.tasks.perplexity.settings import ScoreSettings
 from tokenmill.tasks.perplexity.summary import (
@@ -28,6 +33,7 @@ from tokenmill.tasks.perplexity.summary import (
     present_perplexity,
     summarize_perplexity,
 )
+from tokenmill.tasks.perplexity.windows import Windows
 from tokenmill.tasks.presentation import Excerpt, Presentation
 from tokenmill.tasks.resolve import Resolved
 from tokenmill.tasks.results import list_column, numbers, results_table
@@ -35,7 +41,7 @@ from tokenmill.tasks.totals import Totals
 
 MAX_GROUPS = 100_000
 _TOTALS_OF_A_GROUP = 6  # at most
-_WINDOWS_AT_ONCE = 256  # for each thread
+_SLICES_DECODED = 4  # the tokens of the windows that are decoded at once, in slices
 _EXCERPT_TOKENS = 300
 _EXCERPT_HISTORY = 30  # tokens shown before the first that is scored
 
@@ -47,14 +53,17 @@ _SUMMED_COLUMNS = {"nll": "nll", "squares": _SQUARES, "n_scored": "n_scored", "b
 
 @dataclass
 class PreparedPassages(Prepared):
-    rows: Rows
-    passages: dict[int, Passage]  # by row, for those without an error
+    source: Rows
+    rows: np.ndarray  # [passage]: those without an error
+    passages: Passages
 
 
 class Scored(NamedTuple):
-    value: Any  # the row
-    passage: Passage
-    measures: np.ndarray  # [token that counts, model, measure]; the first measure is the NLL
+    """The passages whose measures are finite."""
+
+    prepared: PreparedPassages
+    kept: np.ndarray  # their numbers
+    measures: Ragged  # for each [token that counts, model, measure]; the first measure is the NLL
 
 
 class PerplexityTask(Task):
@@ -95,7 +104,7 @@ class PerplexityTask(Task):
 
     @property
     def slice_tokens(self) -> int:
-        return max(1 << 13, 8 * self.threads * self.settings.context)
+        return max(1 << 13, 8 * self.threads * self.settings.context, self.backend.tokens_at_once)
 
     def fields(self) -> dict[str, pa.DataType]:
         fields = {
@@ -109,86 +118,104 @@ class PerplexityTask(Task):
         return fields
 
     def prepare(self, rows: Rows) -> PreparedPassages:
-        prepared = PreparedPassages(np.zeros(len(rows.values), int), {}, rows, {})
-        for row, passage in enumerate(self._passages(rows)):
-            if isinstance(passage, RowError):
-                prepared.errors[row] = str(passage)
-            else:
-                prepared.passages[row] = passage
-                prepared.n_tokens[row] = len(passage.ids)
-        return prepared
+        errors: dict[int, str] = {}
+        passages = self._of_plain_texts(rows)
+        if passages is None:
+            good = []
+            for row, passage in enumerate(self._of_each_row(rows)):
+                if isinstance(passage, RowError):
+                    errors[row] = str(passage)
+                else:
+                    good.append(passage)
+            passages = Passages.of(good)
+        good_rows = rows_without(errors, len(rows.values))
+        n_tokens = np.zeros(len(rows.values), np.int64)
+        n_tokens[good_rows] = passages.tokens.lengths
+        return PreparedPassages(n_tokens, errors, rows, good_rows, passages)
 
-    def _passages(self, rows: Rows) -> list[Passage | RowError]:
+    def _of_plain_texts(self, rows: Rows) -> Passages | None:
+        scores_all = rows.second_values is None and self.settings.chat_turns == "all"
+        if self.settings.protocol != "document" or not scores_all or not len(rows.values):
+            return None
+        texts = self.tokenizer.plain_texts(rows.values)
+        if texts is None:
+            return None
+        return document_passages(self.tokenizer, self.settings, texts)
+
+    def _of_each_row(self, rows: Rows) -> list[Passage | RowError]:
         if not self.settings.joined:
-            return Passages(self.tokenizer, self.settings).of_rows(rows.values, rows.second_values)
+            maker = PassageMaker(self.tokenizer, self.settings)
+            return maker.of_rows(list(rows.values), rows.second_values)
         windows = zip(rows.values, rows.second_values or [], strict=True)
         return [window_passage(self.tokenizer, ids, n_scored) for ids, n_scored in windows]
 
-    def run(self, prepared: PreparedPassages) -> dict[int, np.ndarray]:
-        """[scored token, model, measure] by row."""
-        precomputed = prepared.rows.precomputed or {}
-        rows = [row for row in prepared.passages if row not in precomputed]
-        decoded = self.decode([prepared.passages[row] for row in rows])
-        return precomputed | dict(zip(rows, decoded, strict=True))
-
-    def decode(self, passages: Sequence[Passage]) -> list[np.ndarray]:
+    def run(self, prepared: PreparedPassages) -> Ragged:
         """[scored token, model, measure] for each passage."""
-        measures = 1 if len(self.models) == 1 else 3
-        no_tokens = np.zeros((0, len(self.models), measures))
-        by_window = self._decode_windows(passages)
-        decoded = []
-        for passage in passages:
-            own = islice(by_window, len(passage.windows))
-            decoded.append(np.concatenate([no_tokens, *own]))
-        return decoded
+        passages = prepared.passages
+        precomputed = prepared.source.precomputed
+        if not precomputed:
+            return Ragged.with_lengths(self.decode(passages, passages.windows), passages.n_scored)
+        is_known = np.isin(prepared.rows, list(precomputed))
+        unknown = passages.windows.selected(~is_known[passages.windows.passage])
+        decoded = self.decode(passages, unknown)
+        measures = np.empty((passages.n_scored.sum(), *decoded.shape[1:]))
+        measures[~is_known.repeat(passages.n_scored)] = decoded
+        outputs = Ragged.with_lengths(measures, passages.n_scored)
+        for passage in np.flatnonzero(is_known).tolist():
+            outputs.row(passage)[:] = precomputed[prepared.rows[passage]]
+        return outputs
 
-    def _decode_windows(self, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
-        """Windows overlap, so only some of them are cut out of their passages at a time."""
+    def decode(self, passages: Passages, windows: Windows) -> np.ndarray:
+        """[scored token, model, measure] for those of their windows, end to end."""
         from tokenmill.core.inference.scoring import measure_windows
 
-        every = ((passage, window) for passage in passages for window in passage.windows)
-        while some := list(islice(every, _WINDOWS_AT_ONCE * self.threads)):
-            windows = Ragged.of([window.cut(passage.ids, passage.bos) for passage, window in some])
-            n_scored = np.array([window.n_scored for _, window in some])
-            measures = measure_windows(self.backend, windows, n_scored)
-            yield from Ragged.with_lengths(measures, n_scored).rows()
+        measures = 1 if len(self.models) == 1 else 3
+        decoded = [np.zeros((0, len(self.models), measures))]
+        # Windows overlap, so only some of them are cut out of their passages at a time.
+        for part in runs_within(windows.end - windows.start, _SLICES_DECODED * self.slice_tokens):
+            some = windows.selected(part)
+            tokens = some.cut(passages.tokens, passages.bos)
+            decoded.append(measure_windows(self.backend, tokens, some.n_scored))
+        return np.concatenate(decoded)
 
-    def finish(self, prepared: PreparedPassages, outputs: dict[int, np.ndarray]) -> pa.Table:
-        errors = dict(prepared.errors)
-        scored = {}
-        for row, passage in prepared.passages.items():
-            measures = outputs[row]
-            if not np.isfinite(measures).all():
-                errors[row] = NOT_FINITE
-                continue
-            if passage.counted is not None:
-                measures = measures[passage.counted]
-            scored[row] = Scored(prepared.rows.values[row], passage, measures)
-        return results_table(list(scored), self.columns(list(scored.values())), errors)
+    def finish(self, prepared: PreparedPassages, outputs: Ragged) -> pa.Table:
+        (overflows,) = (~np.isfinite(outputs.values).all(axis=(1, 2))).nonzero()
+        failed = outputs.rows_at(overflows)
+        errors = prepared.errors | dict.fromkeys(prepared.rows[failed].tolist(), NOT_FINITE)
+        kept = rows_without(failed, len(outputs))
+        measures = prepared.passages.that_count(outputs).subset(kept)
+        columns = self.columns(Scored(prepared, kept, measures))
+        return results_table(prepared.rows[kept], columns, errors)
 
-    def columns(self, scored: list[Scored]) -> dict[str, pa.Array]:
-        token_nlls = [np.ascontiguousarray(row.measures[:, 0, 0]) for row in scored]
-        nlls = [float(own.sum()) for own in token_nlls]
-        squares = [float(np.square(own).sum()) for own in token_nlls]
-        counts = [len(own) for own in token_nlls]
-        sizes = [row.passage.n_bytes if len(row.measures) else None for row in scored]
+    def columns(self, scored: Scored) -> dict[str, pa.Array]:
+        prepared, kept, measures = scored
+        passages = prepared.passages
+        token_nlls = measures.values[:, 0, 0]
+        counts = measures.lengths
+        nlls = Ragged(token_nlls, measures.offsets).sums()
+        squares = Ragged(np.square(token_nlls), measures.offsets).sums()
+        sizes = passages.n_bytes[kept]
+        has_no_size = (sizes == NO_TEXT) | (counts == 0)
+        known_sizes = np.where(has_no_size, 0, sizes)
+        perplexities = list(map(perplexity_of, nlls.tolist(), counts.tolist()))
+        bits = list(map(bits_per_byte, nlls.tolist(), known_sizes.tolist()))
         columns = {
-            "n_tokens": pa.array([len(row.passage.ids) for row in scored], pa.int64()),
-            "perplexity": pa.array(list(map(perplexity_of, nlls, counts)), pa.float64()),
-            "nll": pa.array(nlls, pa.float64()),
-            "n_scored": pa.array(counts, pa.int64()),
-            "bits_per_byte": pa.array(list(map(bits_per_byte, nlls, sizes)), pa.float64()),
-            _SQUARES: pa.array(squares, pa.float64()),
-            _BYTES: pa.array(sizes, pa.int64()),
+            "n_tokens": pa.array(passages.tokens.lengths[kept]),
+            "perplexity": pa.array(perplexities, pa.float64()),
+            "nll": pa.array(nlls),
+            "n_scored": pa.array(counts),
+            "bits_per_byte": pa.array(bits, pa.float64()),
+            _SQUARES: pa.array(squares),
+            _BYTES: pa.array(sizes, mask=has_no_size),
         }
         if self.settings.protocol == "lm-eval":
-            columns[_WORDS] = pa.array([self._words(row.value) for row in scored], pa.int64())
+            values = prepared.source.values
+            words = [self._words(values[row]) for row in prepared.rows[kept].tolist()]
+            columns[_WORDS] = pa.array(words, pa.int64())
         if self.settings.per_token:
-            targets = [row.passage.targets for row in scored]
-            ids = np.concatenate([np.zeros(0, np.int32), *targets])
-            logprobs = -np.concatenate([[], *token_nlls]).astype(np.float32)
-            columns["token_ids"] = list_column(ids, counts)
-            columns["token_logprobs"] = list_column(logprobs, counts)
+            targets = passages.that_count(passages.scored_tokens()).subset(kept)
+            columns["token_ids"] = list_column(targets.values, counts)
+            columns["token_logprobs"] = list_column(-token_nlls.astype(np.float32), counts)
         return columns
 
     def _words(self, value: Any) -> int | None:
@@ -211,26 +238,20 @@ class PerplexityTask(Task):
     def run_section(self, prepared: PreparedPassages, index: int, count: int) -> np.ndarray:
         if prepared.errors:
             return np.zeros(0)
-        passage = prepared.passages[0]
-        start = len(passage.windows) * index // count
-        stop = len(passage.windows) * (index + 1) // count
-        return self.decode([replace(passage, windows=passage.windows[start:stop])])[0]
+        windows = prepared.passages.windows
+        start = len(windows.start) * index // count
+        stop = len(windows.start) * (index + 1) // count
+        return self.decode(prepared.passages, windows.selected(slice(start, stop)))
 
     def fragile_rows(self, prepared: PreparedPassages) -> list[int]:
         from tokenmill.core.inference.routing import route_windows
         from tokenmill.core.inference.scoring import model_inputs
 
-        rows = []
-        windows = []
-        n_scored = []
-        for row, passage in prepared.passages.items():
-            for window in passage.windows:
-                rows.append(row)
-                windows.append(window.cut(passage.ids, passage.bos))
-                n_scored.append(window.n_scored)
-        sequences = model_inputs(Ragged.of(windows), np.array(n_scored, int))
+        passages = prepared.passages
+        windows = passages.windows
+        sequences = model_inputs(windows.cut(passages.tokens, passages.bos), windows.n_scored)
         routes = route_windows(self.arithmetic[0], sequences)
-        return rows_with_more_bits(routes, np.array(rows, int))
+        return rows_with_more_bits(routes, prepared.rows[windows.passage])
 
     def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
         if self.settings.per_token and a["token_ids"].to_pylist() != b["token_ids"].to_pylist():
@@ -247,9 +268,9 @@ class PerplexityTask(Task):
             totals.counts[f"group_rows/{group}"] += len(rows)
         for name, column in _SUMMED_COLUMNS.items():
             values = np.nan_to_num(numbers(results[column]))
-            totals.add_real(name, values.tolist())
+            totals.add_real(name, values)
             for group, rows in members.items():
-                totals.add_real(f"group/{group}/{name}", values[rows].tolist())
+                totals.add_real(f"group/{group}/{name}", values[rows])
         if len(totals.counts) > _TOTALS_OF_A_GROUP * MAX_GROUPS:
             raise JobError(
                 f"--group-by has more than {MAX_GROUPS:,} values; group the output's rows instead."
@@ -269,14 +290,15 @@ class PerplexityTask(Task):
 
     def excerpt(self, row: Rows) -> Excerpt:
         """The row's first window, decoded again for each token's NLL."""
-        passage = self.prepare(row).passages[0]
-        window = passage.windows[0]
-        nlls = self.decode([replace(passage, windows=[window])])[0][:, 0, 0]
-        start = max(0, window.first - _EXCERPT_HISTORY)
-        stop = window.first + min(len(nlls), _EXCERPT_TOKENS)
+        passages = self.prepare(row).passages
+        ids = passages.tokens.row(0)
+        first = int(passages.windows.first[0])
+        nlls = self.decode(passages, passages.windows.selected(slice(1)))[:, 0, 0]
+        start = max(0, first - _EXCERPT_HISTORY)
+        stop = first + min(len(nlls), _EXCERPT_TOKENS)
         tokens = []
-        for position, spelling in enumerate(self.tokenizer.spell(passage.ids[start:stop]), start):
-            scored = position - window.first
-            counts = scored >= 0 and (passage.counted is None or passage.counted[scored])
+        for position, spelling in enumerate(self.tokenizer.spell(ids[start:stop]), start):
+            scored = position - first
+            counts = scored >= 0 and (passages.counted is None or passages.counted[scored])
             tokens.append((spelling, float(nlls[scored]) if counts else None))
-        return Excerpt(tokens, is_cut=stop < len(passage.ids))
+        return Excerpt(tokens, is_cut=stop < len(ids))

@@ -1,11 +1,14 @@
 """The windows that each perplexity protocol lays over a run of tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.core.ragged import Ragged
 from tokenmill.tasks.perplexity.settings import ScoreSettings
+
+NO_BOS = -1
 
 
 class Window(NamedTuple):
@@ -25,6 +28,47 @@ class Window(NamedTuple):
         if bos is not None:
             tokens[0] = bos
         return tokens
+
+
+class Windows(NamedTuple):
+    """As many `Window`s, in order, each over one of several passages. All are [window]."""
+
+    passage: np.ndarray
+    start: np.ndarray
+    first: np.ndarray
+    end: np.ndarray
+
+    @staticmethod
+    def of(windows: Sequence[tuple[int, int, int, int]]) -> "Windows":
+        return Windows(*np.array(windows, np.int64).reshape(-1, 4).T)
+
+    @property
+    def n_scored(self) -> np.ndarray:
+        return self.end - self.first
+
+    def selected(self, which: slice | np.ndarray) -> "Windows":
+        return Windows(*(column[which] for column in self))
+
+    def cut(self, passages: Ragged, bos: np.ndarray) -> Ragged:
+        """As `Window.cut`. `bos` has a token, or NO_BOS, for each passage."""
+        tokens = passages.gather(passages.offsets[self.passage] + self.start, self.end - self.start)
+        openings = bos[self.passage]
+        has_bos = openings != NO_BOS
+        tokens.values[tokens.offsets[:-1][has_bos]] = openings[has_bos]
+        return tokens
+
+
+def lay_documents(counts: np.ndarray, settings: ScoreSettings, has_bos: bool) -> Windows:
+    """As `lay_windows` under the document protocol, for passages of those lengths."""
+    is_long = counts > settings.context
+    (short,) = (~is_long & (counts > 1)).nonzero()
+    whole = Windows(short, np.zeros_like(short), np.ones_like(short), counts[short])
+    laid = []
+    for passage in np.flatnonzero(is_long).tolist():
+        for window in lay_windows(int(counts[passage]), settings, has_bos):
+            laid.append((passage, *window))
+    every = Windows(*np.hstack([whole, Windows.of(laid)]))
+    return every.selected(np.argsort(every.passage, kind="stable"))
 
 
 def lay_windows(

@@ -169,7 +169,7 @@ def _check_room(settings: RankSettings, tokenizer: Tokenizer) -> None:
         raise RequestError(f"The prompt cannot be used: {error}.") from None
     if settings.template:
         fixed_texts = list(template_parts(tokenizer, settings.template, settings.prompt))
-    taken = sum(len(ids) for ids in tokenizer.splitter.split(fixed_texts))
+    taken = sum(len(tokenizer.splitter.split([text]).values) for text in fixed_texts)
     if settings.max_tokens < taken + _SHORTEST_PAIR:
         raise RequestError(
             f"--max-tokens {settings.max_tokens} leaves no room for a query and a document."

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import msgspec
@@ -54,11 +53,7 @@ class RerankTask(Task):
     def _sequences(self, prepared: Pairs) -> Sequences:
         from tokenmill.core.inference.pooling import pooled_positions
 
-        pairs = prepared.pairs.values()
-        sequences = Sequences.of([pair.ids for pair in pairs])
-        if self.tokenizer.special.pair_segments and not self.settings.template:
-            sequences.second_segment = np.array([pair.second_segment for pair in pairs], np.int64)
-        return pooled_positions(sequences, self.settings.pooling)
+        return pooled_positions(prepared.sequences, self.settings.pooling)
 
     def run(self, prepared: Pairs) -> np.ndarray:
         """[pair, logit]: one score, or the logits of yes and no."""
@@ -75,12 +70,11 @@ class RerankTask(Task):
         scores = outputs[:, 0]
         if outputs.shape[1] == 2:
             scores = scores - outputs[:, 1]
-        rows = np.array(list(prepared.pairs), int)
+        rows = prepared.rows
         is_finite = np.isfinite(scores)
-        good = compress(prepared.pairs.values(), is_finite)
         columns = {
             "score": pa.array(scores[is_finite], pa.float32()),
-            "truncated": pa.array([pair.truncated for pair in good], pa.bool_()),
+            "truncated": pa.array(prepared.is_truncated[is_finite], pa.bool_()),
             "n_tokens": pa.array(prepared.n_tokens[rows[is_finite]], pa.int64()),
         }
         errors = prepared.errors | dict.fromkeys(rows[~is_finite].tolist(), NOT_FINITE)
@@ -90,7 +84,7 @@ class RerankTask(Task):
         from tokenmill.core.inference.routing import route
 
         routes = route(self.arithmetic[0], self._sequences(prepared))
-        return rows_with_more_bits(routes, np.array(list(prepared.pairs), int))
+        return rows_with_more_bits(routes, prepared.rows)
 
     def values_agree(self, a: pa.Table, b: pa.Table, error: float) -> bool:
         scores = numbers(a["score"])

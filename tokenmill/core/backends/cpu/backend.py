@@ -21,6 +21,12 @@ from tokenmill.core.models.batch import Batch, Sequences
 # Smaller and larger batches are no faster.
 _BATCH_TOKENS = 512
 _STREAMED_BATCH_TOKENS = 1024
+_FEWEST_BATCH_TOKENS = 64
+# A very narrow model gets as many tokens as make this many activations, to repay Python's calls.
+_BATCH_ACTIVATIONS = 384 * 512
+# A very cheap one is given this many multiplications at once, up to that many tokens.
+_PRODUCTS_AT_ONCE = 10**10
+_MOST_TOKENS_AT_ONCE = 1 << 17
 
 
 class CpuBackend(Backend):
@@ -32,6 +38,10 @@ class CpuBackend(Backend):
         self._local = threading.local()
         self._loading = threading.Lock()
         super().__init__(models, arithmetic, threads)
+        width = max(model.width for model in self.transformers)
+        self._batch_tokens = max(_BATCH_TOKENS, _BATCH_ACTIVATIONS // width)
+        products = sum(model.products_per_token for model in self.transformers)
+        self.tokens_at_once = min(_PRODUCTS_AT_ONCE // max(1, products), _MOST_TOKENS_AT_ONCE)
 
     def use(self, arithmetic: Sequence[Arithmetic]) -> None:
         super().use(arithmetic)
@@ -97,10 +107,10 @@ class CpuBackend(Backend):
 
     def _partition(self, sequences: Sequences) -> list[slice]:
         """Batches of equal tokens, as many for each thread, so that the threads end together."""
-        ideal = _STREAMED_BATCH_TOKENS if self.is_streaming else _BATCH_TOKENS
+        ideal = _STREAMED_BATCH_TOKENS if self.is_streaming else self._batch_tokens
         total = len(sequences.ids)
         batches_for_each_thread = max(1, round(total / (ideal * self.threads)))
-        size = max(total / (batches_for_each_thread * self.threads), ideal / 8)
+        size = max(total / (batches_for_each_thread * self.threads), _FEWEST_BATCH_TOKENS)
         if total <= size:
             return [slice(0, len(sequences))]
 

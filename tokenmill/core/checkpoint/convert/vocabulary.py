@@ -8,6 +8,7 @@ import numpy as np
 from tokenmill.core.checkpoint.convert.ggml_vocabulary import ggml_vocabulary
 from tokenmill.core.checkpoint.convert.tokenizer import FolderTokenizer
 from tokenmill.core.models.conversion.config import Config
+from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.special import Special, special_from_pipeline
 from tokenmill.core.text.vocabulary import ORIGINAL_KEY, UNIMPLEMENTED_KEY, Spec
 
@@ -88,11 +89,13 @@ def _pair_metadata(tokenizer: FolderTokenizer, special: Special) -> Metadata:
 
 
 def _joins_pairs_as_usual(tokenizer: FolderTokenizer, special: Special) -> bool:
-    """Whether `Special.frame_pair` gives the model what its tokenizer would."""
+    """Whether `Special.frame_pairs` gives the model what its tokenizer would."""
     pipeline = tokenizer.pipeline
-    first = np.array(pipeline.encode("a", add_special_tokens=False).ids, np.int32)
-    second = np.array(pipeline.encode("e", add_special_tokens=False).ids, np.int32)
-    ids, second_segment, _ = special.frame_pair(first, second, limit=1 << 16)
+    first = Ragged.of([np.array(pipeline.encode("a", add_special_tokens=False).ids, np.int32)])
+    second = Ragged.of([np.array(pipeline.encode("e", add_special_tokens=False).ids, np.int32)])
+    ours = special.frame_pairs(first, second, limit=1 << 16)
+    ids = ours.tokens.values
+    second_segment = int(ours.second_starts[0])
     theirs = pipeline.encode("a", "e")
     if ids.tolist() != theirs.ids:
         return False

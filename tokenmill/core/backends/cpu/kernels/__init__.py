@@ -2,7 +2,7 @@
 
 From the bottom up:
 
-    target, compiler          the instruction set; the decorators that compile and cache
+    target, compiler          the instruction set; the decorator that compiles and caches
     codegen                   helpers for writing LLVM code
     vector, memory, formats   vectors as numba values; pointers; the number formats
     dot, tile, offsets        the dot step; the register tile; what its sums start at

@@ -14,7 +14,7 @@ Prefetching makes none of this faster.
 
 import numpy as np
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.dot import dot_step
 from tokenmill.core.backends.cpu.kernels.elementary import (
     COARSE_EXP2,
@@ -64,6 +64,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     to_floats,
     where,
 )
+from tokenmill.core.machine_code import inline
 from tokenmill.core.shapes import BLOCK, HEAD_UNIT, MAX_HEAD
 
 # Keys in a block. With more, the values' codes would be coarser, which matters little beside bytes.

@@ -5,7 +5,7 @@ Large models are unpacked again for every batch, which NumPy is too slow for.
 
 import numpy as np
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.memory import (
     Array,
     Pointer,
@@ -25,6 +25,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     to_floats,
     where,
 )
+from tokenmill.core.machine_code import inline
 
 # GGUF's numbers for them.
 F32 = 0

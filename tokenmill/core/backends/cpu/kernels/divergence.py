@@ -1,10 +1,11 @@
 """Compare two models' logits, a slice of the vocabulary at a time."""
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.elementary import FINE_EXP2, LOG2_E, exp2
 from tokenmill.core.backends.cpu.kernels.memory import Array, Pointer, at, load, row, store
 from tokenmill.core.backends.cpu.kernels.target import LANES
 from tokenmill.core.backends.cpu.kernels.vector import Floats, fma, maximum, splat, where
+from tokenmill.core.machine_code import inline
 
 # A row's state is [model, field, lane]. Each lane follows the columns that fall to it.
 FIELDS = 4

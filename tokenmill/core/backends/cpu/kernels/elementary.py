@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline
 from tokenmill.core.backends.cpu.kernels.vector import (
     ROUNDER,
     Floats,
@@ -23,6 +22,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     rint,
 )
 from tokenmill.core.backends.gelu import LOG2_TAIL
+from tokenmill.core.machine_code import inline
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # stands for minus infinity, and can be subtracted from itself

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.memory import (
     Array,
     Pointer,
@@ -24,6 +24,7 @@ from tokenmill.core.backends.cpu.kernels.memory import (
 from tokenmill.core.backends.cpu.kernels.target import LANES, MIX_TILE
 from tokenmill.core.backends.cpu.kernels.tile import mix_tile
 from tokenmill.core.backends.cpu.kernels.vector import fma, maximum, minimum, rint
+from tokenmill.core.machine_code import inline
 from tokenmill.core.shapes import BLOCK
 
 _TILE_ROWS = MIX_TILE.rows

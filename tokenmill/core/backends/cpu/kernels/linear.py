@@ -1,6 +1,6 @@
 """The product of quantized rows and packed weights, with its fused epilogues."""
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.elementary import LOWEST, TANH, activate, exp, gate
 from tokenmill.core.backends.cpu.kernels.formats import is_bytes, per_word
 from tokenmill.core.backends.cpu.kernels.memory import (
@@ -27,6 +27,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     to_floats,
     where,
 )
+from tokenmill.core.machine_code import inline
 from tokenmill.core.shapes import BLOCK
 
 # Epilogues: what becomes of the product.

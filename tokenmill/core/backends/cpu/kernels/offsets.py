@@ -4,7 +4,6 @@ They take out what the tile adds beyond the true product: the zero point of byte
 products of Winograd's identity (see `tile.py`). Each belongs to one row of inputs or of weights.
 """
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline
 from tokenmill.core.backends.cpu.kernels.dot import dot_step
 from tokenmill.core.backends.cpu.kernels.formats import (
     NARROW_PAIR_UNIT,
@@ -23,6 +22,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     swap_neighbours,
     where,
 )
+from tokenmill.core.machine_code import inline
 
 
 @inline

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.formats import (
     is_bytes,
     is_int16,
@@ -49,6 +49,7 @@ from tokenmill.core.backends.cpu.kernels.vector import (
     splat,
     sum_of_lanes,
 )
+from tokenmill.core.machine_code import inline
 from tokenmill.core.shapes import BLOCK, MAX_WIDTH
 
 SMALLEST_SCALE = np.float32(1e-30)

@@ -1,7 +1,8 @@
 """Measure how much sequences of tokens repeat themselves."""
 
-from tokenmill.core.backends.cpu.kernels.compiler import inline, kernel
+from tokenmill.core.backends.cpu.kernels.compiler import kernel
 from tokenmill.core.backends.cpu.kernels.memory import Array
+from tokenmill.core.machine_code import inline
 
 
 @inline

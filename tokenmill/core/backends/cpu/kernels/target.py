@@ -1,22 +1,14 @@
-"""The instruction set that kernels are compiled for, and the tile shapes that suit it.
-
-`NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` select a narrower target than the host's.
-"""
+"""The instruction set that kernels are compiled for, and the tile shapes that suit it."""
 
 from typing import NamedTuple
 
-from llvmlite import binding
-from numba.core import codegen, config
+from tokenmill.core.machine_code import CPU, FEATURES
 
 LANES = 16  # logical lanes on every CPU, so that float sums run in one order
 # A pass over a row ends in a slow sum across lanes. Kernels make each pass over this many floats'
 # worth of rows before the next, so that those waits overlap while the rows stay in level 1.
 GROUP_FLOATS = 3072
 
-CPU: str = config.CPU_NAME or binding.get_host_cpu_name()
-FEATURES: str = (
-    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-)
 _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 
 AVX512 = {"avx512f", "avx512bw"} <= _enabled
