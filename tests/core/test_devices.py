@@ -1,5 +1,6 @@
 """Finding GPUs, with a stand-in for the functions of NVIDIA's driver."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -24,6 +25,7 @@ def install(monkeypatch):
     """Returns a function that makes the driver report those GPUs."""
     driver = pytest.importorskip("cuda.bindings.driver")
     monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setattr(devices, "_require_driver", lambda: None)
     done = driver.CUresult.CUDA_SUCCESS
 
     def install(gpus=(), version=12040, start="CUDA_SUCCESS"):
@@ -68,10 +70,9 @@ def test_each_obstacle_has_its_sentence(install, machine, sentence):
     assert not devices.has_gpu()
 
 
-def test_a_missing_driver(install):
-    from cuda.pathfinder import DynamicLibNotFoundError
-
-    install(version=DynamicLibNotFoundError())
+def test_a_missing_driver(monkeypatch):
+    monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name, load=ctypes.CDLL: load(f"missing-{name}"))
     with pytest.raises(RequestError, match="no NVIDIA driver"):
         devices.require_gpu()
 

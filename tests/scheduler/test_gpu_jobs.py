@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,7 +11,9 @@ from support import BERT, LLAMA, ROOT, TINY, cli, cli_json, read, texts, write_l
 
 import tokenmill
 from tokenmill import JobError, RequestError
+from tokenmill.core.backends.reference import ReferenceOps
 from tokenmill.core.checkpoint.model_file import open_model
+from tokenmill.core.models.batch import Batch
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.source.corpus import Piece, Source
 from tokenmill.io.source.reading import Reading
@@ -20,6 +24,7 @@ from tokenmill.scheduler.plan import extend_plan
 from tokenmill.scheduler.ray_private import loopback_only
 from tokenmill.system import machine
 from tokenmill.tasks.registry import check_options
+from tokenmill.workers.worker import Worker
 
 PRETEND = ROOT / "tests/pretend_gpu"
 
@@ -98,6 +103,42 @@ def test_a_fault_in_this_process_stops_the_job_ready_to_resume(tmp_path, log):
     with pytest.raises(JobError, match=r"GPU faulted .*IllegalAddress"):
         tokenmill.embed(*arguments, device="cuda", precision="high")
     assert tokenmill.embed(*arguments, device="cuda", precision="high").rows == 100
+
+
+def test_a_stop_does_not_wait_for_the_shards_in_hand(monkeypatch):
+    all_in_hand = threading.Barrier(roles.SHARDS_ON_A_GPU, timeout=60)
+    finished = []
+
+    def run(worker, shard, target):
+        all_in_hand.wait()
+        if shard.index == 0:
+            raise KeyboardInterrupt
+        for _ in range(2000):
+            worker.advance(1, 1)
+            time.sleep(0.01)
+        finished.append(shard.index)
+
+    monkeypatch.setattr(Worker, "run", run)
+    with pytest.raises(KeyboardInterrupt):
+        tokenmill.embed(texts(4), BERT, device="cuda", precision="high", shard_rows=1)
+    assert finished == []
+
+
+def test_a_wrong_gpu_stops_a_job_and_a_loaded_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("pretend_backend.PretendGpu._map", compute_without_rotation)
+    with pytest.raises(JobError, match=r"GPU computes .* wrongly"):
+        tokenmill.perplexity(texts(5), LLAMA, tmp_path / "out", device="cuda")
+    assert not list((tmp_path / "out").glob("part*"))
+    model = tokenmill.load(LLAMA, device="cuda")
+    for _ in range(2):
+        with pytest.raises(JobError, match=r"GPU computes .* wrongly"):
+            model.perplexity("fig and owl")
+
+
+def compute_without_rotation(backend, sequences, work, bits):
+    ops = ReferenceOps()
+    ops.rope = lambda qkv, *_: qkv
+    return [work(ops, Batch(sequences), slice(0, len(sequences)))]
 
 
 # Plans and estimates
@@ -179,6 +220,19 @@ def test_a_job_is_resumed_and_extended_on_another_device(
     added = tokenmill.load(BERT, precision=later).embed(rows[20:])
     assert read(out)["embedding"].to_pylist() == [*kept.tolist(), *added.tolist()]
     assert tokenmill.embed(corpus, BERT, out, device=first, **options).shards_reused == 4
+
+
+def test_an_output_loads_on_either_device(tmp_path, monkeypatch):
+    rows = texts(10)
+    out = tmp_path / "out"
+    summary = tokenmill.embed(rows, BERT, out, device="cuda", precision="fast")
+    on_gpu = tokenmill.load(out, device="cuda").embed(rows)
+    assert on_gpu.tolist() == summary.table["embedding"].to_pylist()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    at_high = tokenmill.load(BERT, precision="high").embed(rows)
+    assert tokenmill.load(out).embed(rows).tolist() == at_high.tolist() != on_gpu.tolist()
+    with pytest.raises(RequestError, match="found no GPU"):
+        tokenmill.load(out, device="cuda")
 
 
 def test_an_earlier_releases_8_bit_results_are_audited_on_their_own_device(tmp_path):

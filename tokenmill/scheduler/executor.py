@@ -2,11 +2,13 @@
 
 import logging
 import secrets
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 from tokenmill.core.backends.cuda.devices import has_gpu, release_memory
@@ -72,17 +74,20 @@ class Executor(ExitStack):
         if options.address or (options.cluster_address() and has_output):
             return True
         if self.local.job.on_gpu:
-            # One answer for the whole job: a driver that has used a GPU keeps some of its memory.
-            return not has_gpu() or self._most_seconds() > _SECONDS_THAT_REPAY_RAY
+            return self._needs_gpu_workers
         return self._has_ray or nominal_seconds / machine.cpus() > _SECONDS_THAT_REPAY_RAY
 
-    def _most_seconds(self) -> float:
-        """Known before any input is read. A token for each byte allows for compressed files."""
+    @cached_property
+    def _needs_gpu_workers(self) -> bool:
+        """One answer for the whole job, since a process that has used a GPU keeps memory there.
+
+        It comes before any input is read. A token for each byte allows for compressed files.
+        """
         job = self.local.job
         tokens = sum(file.size for file in self._files)
         if self._options.limit:
             tokens = min(tokens, self._options.limit * job.sizing.most_tokens)
-        return tokens * job.seconds_per_token
+        return tokens * job.seconds_per_token > _SECONDS_THAT_REPAY_RAY or not has_gpu()
 
     def choose_arithmetic(self, has_output: bool) -> None:
         """For a new job. It is checked on the device that will compute."""
@@ -116,8 +121,19 @@ class Executor(ExitStack):
         """As `run`, for works that compute a shard each. A GPU here gets several at once too."""
         if on_ray or not self.local.job.on_gpu:
             return self.run(works, count, on_ray)
+        has_ended = threading.Event()
+        report = self.local.advance
+
+        def advance(rows: int, tokens: int) -> None:
+            """Ctrl-C reaches only the main thread, so the others look for it between slices."""
+            if has_ended.is_set():
+                raise CancelledError
+            report(rows, tokens)
+
+        self.local.advance = advance
         pool = ThreadPoolExecutor(roles.SHARDS_ON_A_GPU, "shard")
         self.callback(pool.shutdown, cancel_futures=True)
+        self.callback(has_ended.set)
         return pool.map(self.run_here, works)
 
     def run_here(self, work: Work[T]) -> T:

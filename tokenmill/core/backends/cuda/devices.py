@@ -4,6 +4,7 @@ It asks NVIDIA's driver, which applies CUDA_VISIBLE_DEVICES itself. None of thes
 context, so they take no memory on a GPU.
 """
 
+import ctypes
 import gc
 import os
 import sys
@@ -83,17 +84,23 @@ def _require_package(name: str) -> None:
         )
 
 
-def _visible_gpus() -> list[Gpu]:
-    from cuda.bindings import driver
-    from cuda.pathfinder import DynamicLibNotFoundError
-
+def _require_driver() -> None:
+    """This is far quicker than importing the bindings, on a machine that has none."""
     try:
-        version = _result(driver.cuDriverGetVersion())
-    except DynamicLibNotFoundError:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
         raise RequestError(
             "--device cuda found no NVIDIA driver (libcuda.so.1); install one, start a container "
             "with --gpus all, or use --device cpu."
         ) from None
+
+
+def _visible_gpus() -> list[Gpu]:
+    _require_driver()
+    from cuda.bindings import driver
+
+    try:
+        version = _result(driver.cuDriverGetVersion())
     except RuntimeError:  # the bindings need functions that came with CUDA 12
         raise _driver_too_old() from None
     if version < _OLDEST_CUDA:
