@@ -3,8 +3,11 @@
 import ctypes
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 
 import pytest
+from support import ROOT
 
 from tokenmill.core.backends.cuda import devices
 from tokenmill.errors import RequestError
@@ -24,7 +27,7 @@ def _plain_environment(monkeypatch):
 def install(monkeypatch):
     """Returns a function that makes the driver report those GPUs."""
     driver = pytest.importorskip("cuda.bindings.driver")
-    monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setattr(devices, "_require_package", lambda *_: None)
     monkeypatch.setattr(devices, "_require_driver", lambda: None)
     done = driver.CUresult.CUDA_SUCCESS
 
@@ -71,7 +74,7 @@ def test_each_obstacle_has_its_sentence(install, machine, sentence):
 
 
 def test_a_missing_driver(monkeypatch):
-    monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setattr(devices, "_require_package", lambda *_: None)
     monkeypatch.setattr(ctypes, "CDLL", lambda name, load=ctypes.CDLL: load(f"missing-{name}"))
     with pytest.raises(RequestError, match="no NVIDIA driver"):
         devices.require_gpu()
@@ -84,11 +87,27 @@ def test_hidden_gpus_are_blamed_on_the_variable(install, monkeypatch):
         devices.require_gpu()
 
 
-@pytest.mark.parametrize("missing", ["triton", "cupy"])
-def test_a_missing_extra(monkeypatch, missing):
-    monkeypatch.setattr(devices, "find_spec", lambda name: None if name == missing else name)
-    with pytest.raises(RequestError, match=rf"{missing};.*tokenmill\[cuda\]"):
+@pytest.mark.parametrize("other_version", [None, "3.6.0"])
+@pytest.mark.parametrize("package", ["triton", "cupy-cuda12x", "cuda-bindings"])
+def test_a_missing_extra(monkeypatch, package, other_version):
+    installed = {"triton": "3.9.0", "cupy-cuda12x": "14.3.0", "cuda-bindings": "12.9.1"}
+    installed[package] = other_version
+
+    def version(name):
+        if installed[name] is None:
+            raise metadata.PackageNotFoundError(name)
+        return installed[name]
+
+    monkeypatch.setattr(metadata, "version", version)
+    with pytest.raises(RequestError, match=rf"needs {package} .*tokenmill\[cuda\]"):
         devices.require_gpu()
+
+
+def test_the_versions_that_are_asked_for_are_the_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = " ".join(project["optional-dependencies"]["cuda"])
+    for name, series in (devices._TRITON, devices._CUPY, devices._BINDINGS):
+        assert f"{name}>={series.rstrip('.')}" in extra
 
 
 @pytest.mark.parametrize("value", ["1", "true", "ON", "y", "Yes", "0", "", "off", "2"])

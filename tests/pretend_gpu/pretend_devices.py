@@ -13,6 +13,6 @@ def visible_gpus():
 
 
 def install(set_attribute=setattr, set_item=operator.setitem):
-    set_attribute(devices, "find_spec", lambda name: name)
+    set_attribute(devices, "_require_package", lambda *_: None)
     set_attribute(devices, "_visible_gpus", visible_gpus)
     set_item(BACKENDS, "cuda", "pretend_backend:PretendGpu")

@@ -8,11 +8,15 @@ import ctypes
 import gc
 import os
 import sys
-from importlib.util import find_spec
+from importlib import metadata
 from typing import Any, NamedTuple
 
 from tokenmill.errors import RequestError
 
+# The extra's packages, with the start of their versions. torch may have brought others.
+_TRITON = ("triton", "3.9.")
+_CUPY = ("cupy-cuda12x", "14.")
+_BINDINGS = ("cuda-bindings", "12.")
 _OLDEST_CUDA = 12000  # 12.0. Its drivers, from 525, run what any CUDA 12 compiles
 _OLDEST_CAPABILITY = 80
 _NAME_BYTES = 256
@@ -44,10 +48,11 @@ def has_gpu() -> bool:
 
 def usable_gpus() -> list[Gpu]:
     """Every visible GPU, or a RequestError if there is none or one is too old."""
-    _require_package("triton")
+    _require_package(*_TRITON)
     if is_interpreted():
         return [Gpu("Triton's interpreter", _OLDEST_CAPABILITY)]
-    _require_package("cupy")
+    _require_package(*_CUPY)
+    _require_package(*_BINDINGS)
     gpus = _visible_gpus()
     if not gpus:
         raise _none_visible()
@@ -71,15 +76,19 @@ def is_gpu_fault(error: BaseException) -> bool:
 def release_memory() -> None:
     """Give back what CuPy keeps of this process's earlier work, so that a worker can have it."""
     cupy = sys.modules.get("cupy")
-    if cupy is not None:
+    if cupy is not None and has_gpu():
         gc.collect()
         cupy.get_default_memory_pool().free_all_blocks()
 
 
-def _require_package(name: str) -> None:
-    if find_spec(name) is None:
+def _require_package(name: str, series: str) -> None:
+    try:
+        is_installed = metadata.version(name).startswith(series)
+    except metadata.PackageNotFoundError:
+        is_installed = False
+    if not is_installed:
         raise RequestError(
-            f"--device cuda needs the package {name}; on Linux, install tokenmill with its extra, "
+            f"--device cuda needs {name} {series}x; on Linux, install tokenmill with its extra, "
             "as in pip install 'tokenmill[cuda]'."
         )
 
