@@ -1,10 +1,12 @@
 """Access, limits, logs, metrics, the OpenAPI page and draining."""
 
+import gc
 import json
 import logging
 import re
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -195,6 +197,32 @@ def test_held_bodies_are_bounded_in_all_but_a_query_gets_through(server):
     assert server.post("/embed", content=large, headers=JSON).status_code == 200
 
 
+@pytest.mark.parametrize("ending", ["answered", "refused", "failed", "left"])
+def test_an_ended_requests_body_is_freed_without_a_collection(server, stalled, monkeypatch, ending):
+    fields = {"dimensions": 99} if ending == "refused" else {}
+    body = json.dumps({"inputs": "fig " * 100_000} | fields)
+    if ending == "failed":
+        monkeypatch.setattr(EmbedTask, "compute", lambda *_: 1 / 0)
+    if ending != "left":
+        stalled.set()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(12):
+            with begun_request(server.url, body) as connection:
+                if ending == "left":
+                    wait_until(lambda: server.service.queue.requests == 1)
+                else:
+                    assert connection.recv(12).startswith(b"HTTP")
+            wait_until(lambda: server.service.held.total == 0)
+        stalled.rows.clear()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 4 * len(body)
+
+
 def test_a_body_that_stops_arriving_is_given_up(server, monkeypatch):
     monkeypatch.setattr("tokenmill.server.bodies._SILENCE_SECONDS", 0.05)
     with begun_request(server.url, json.dumps(FIG), withheld=1) as connection:
@@ -212,6 +240,7 @@ def test_logs_and_metrics_hold_no_text_of_a_request(server, caplog, monkeypatch)
 
     caplog.set_level(logging.INFO, "tokenmill")
     tokens_before = metric("tokenmill_tokens_total", model="bert")
+    failures_before = metric("tokenmill_requests_total", route="/embed", status="500")
     usage = server.post("/v1/embeddings?secret", json={"input": "secret"}).json()["usage"]
     server.post("/embed", json={"inputs": "a", "model": "secret"})
     server.post("/embed", json={"secret": "a"})
@@ -221,7 +250,7 @@ def test_logs_and_metrics_hold_no_text_of_a_request(server, caplog, monkeypatch)
     failed = server.post("/embed", json={"inputs": "secret"})
     assert (failed.status_code, failed.json()["error_type"]) == (500, "Backend")
     assert metric("tokenmill_tokens_total", model="bert") == tokens_before + usage["total_tokens"]
-    assert metric("tokenmill_requests_total", route="/embed", status="500") == 1
+    assert metric("tokenmill_requests_total", route="/embed", status="500") == failures_before + 1
     assert re.search(r"POST /v1/embeddings 200 [\d.]+ ms model=bert tokens=\d+", caplog.text)
     assert "KeyError" in caplog.text
     assert "secret" not in caplog.text + server.get("/metrics").text

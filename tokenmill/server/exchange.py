@@ -53,14 +53,19 @@ class Exchange:
             return answer if isinstance(answer, Response) else json_response(answer)
         except ClientDisconnect:
             raise
-        except (HttpError, RequestError) as error:
-            refusal = as_http_error(error)
         except Exception as error:
-            if is_gpu_fault(error):
-                self._service.is_healthy = False
-            _log.error("A request failed: %s", describe_failure(error))
-            refusal = HttpError(500, "The server failed on this request; its log says where.")
+            refusal = self._refusal(error)
+            # Its frames refer back to it, and would keep the body until the next collection.
+            error.__traceback__ = None
         return json_response(self._endpoint.errors(refusal), refusal.status, refusal.headers)
+
+    def _refusal(self, error: Exception) -> HttpError:
+        if isinstance(error, HttpError | RequestError):
+            return as_http_error(error)
+        if is_gpu_fault(error):
+            self._service.is_healthy = False
+        _log.error("A request failed: %s", describe_failure(error))
+        return HttpError(500, "The server failed on this request; its log says where.")
 
     async def _answer(self, call: Call, holding: Holding) -> Any:
         endpoint = self._endpoint
