@@ -88,6 +88,7 @@ def infinity_server(program: str, work: Path, name: str, weights: str, batch: in
         shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", weights), folder)
     options = "--model-id . --served-model-name m --url-prefix /v1 --device cpu --engine optimum"
     options += f" --no-model-warmup --no-bettertransformer --log-level warning --batch-size {batch}"
+    options += " --pooling-method mean"  # this engine otherwise takes CLS, whatever the model says
     home = str(work / f"home-{folder.name}")
     environment = INFINITY_ENVIRONMENT | {"HF_HOME": home, "INFINITY_HOME": home}
     return Server(name, [program, "v2", *options.split()], folder, environment)
