@@ -6,6 +6,7 @@ import cohere
 import numpy as np
 import openai
 import pytest
+from huggingface_hub import InferenceClient
 from langchain_openai import OpenAIEmbeddings
 from serving import serving
 from support import BERT, INPUTS, LLAMA, SAMPLE, TINY, expected, texts, vectors
@@ -52,6 +53,11 @@ def test_openais_client_gets_what_sentence_transformers_gives(server, encoding):
     with pytest.raises(openai.NotFoundError, match="use bert") as refusal:
         client.embeddings.create(model="text-embedding-3-small", input="fig")
     assert refusal.value.code == "model_not_found"
+
+
+def test_the_hubs_client_of_tei_gets_a_jobs_vector(server):
+    found = InferenceClient(server.url, token="none").feature_extraction("fig", truncate=True)
+    np.testing.assert_array_equal(found, job(["fig"]))
 
 
 def test_langchain_is_told_how_to_send_text(server, monkeypatch):

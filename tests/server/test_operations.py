@@ -264,6 +264,12 @@ def test_a_gpus_fault_fails_the_health_check(monkeypatch):
         assert client.get("/health").status_code == 503
 
 
+def test_a_near_miss_is_told_the_route(server):
+    for reply in (server.post("/embeddings"), server.get("/v1/embeddings")):
+        assert reply.status_code == 404
+        assert "try POST /v1/embeddings" in reply.json()["error"]["message"]
+
+
 def test_the_page_lists_every_route_and_loads_nothing(server):
     page = server.get("/docs")
     for path in server.get("/openapi.json").json()["paths"]:

@@ -52,6 +52,14 @@ def test_perplexity_has_the_bits_of_a_job(server, rows, options):
     assert reply["summary"] == {name: done[name] for name in reply["summary"]}
 
 
+def test_one_chat_needs_no_list_around_it(server):
+    reply = server.post("/v1/perplexity", json={"input": CHAT}).json()
+    assert (
+        reply["data"][0]["nll"]
+        == tokenmill.perplexity([CHAT], LLAMA, **SERVED).table["nll"][0].as_py()
+    )
+
+
 def test_completions_of_a_prompt_are_scored_as_a_job_scores_them(server):
     table = {"q": ["Who plays?"] * 2, "text": [" A man.", " " + LONG]}
     done = tokenmill.perplexity(table, LLAMA, prompt_column="q", **SERVED)

@@ -1,7 +1,7 @@
 """The serve command."""
 
 import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import click
@@ -12,6 +12,11 @@ from tokenmill.options import INPUT, RUNNING, flag
 from tokenmill.server.config import API_KEY_VARIABLE, ServerConfig
 from tokenmill.tasks.registry import all_options
 
+_OWN_HELP = {
+    "query_prompt": "Text to put before each query. Default: the job's, else the model's.",
+    "threads": "Threads for each model. Default: one for each CPU.",
+}
+
 
 def _task_options() -> list[click.Parameter]:
     """Those of a loaded model, less the ones about a table's columns."""
@@ -20,6 +25,8 @@ def _task_options() -> list[click.Parameter]:
         if option.loaded and option.group != INPUT and not name.endswith("column"):
             declared[name] = option
     del declared["chat_turns"]  # only a request can say that it holds chats
+    for name, help in _OWN_HELP.items():
+        declared[name] = replace(declared[name], help=help)
     return click_options(declared)
 
 
@@ -89,7 +96,7 @@ def serve(
         from tokenmill.server.listen import listen
     except ModuleNotFoundError as error:
         raise RequestError(
-            f"The server needs {error.name}; run pip install 'tokenmill[serve]'."
+            f"The server needs {error.name}; add the extra for it, as in pip install '.[serve]'."
         ) from None
 
     own = {

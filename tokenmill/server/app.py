@@ -33,15 +33,21 @@ def create_app(config: ServerConfig, api_key: str | None = None) -> Starlette:
     for endpoint in [*endpoints, *documenting(endpoints)]:
         exchange = Exchange(endpoint, service, api_key)
         routes.append(Route(endpoint.path, exchange, methods=[endpoint.method]))
-    routes.append(Route("/{path:path}", Exchange(_UNKNOWN, service, api_key)))
+    routes.append(Route("/{path:path}", Exchange(_unknown(endpoints), service, api_key)))
     app = Starlette(routes=routes, lifespan=lifespan)
     app.state.service = service
     return app
 
 
-async def _refuse_unknown(call: Call) -> NoReturn:
-    asked = f"{call.request.method} {call.request.scope['path'][:100]}"
-    raise HttpError(404, f"There is no route {asked}; /docs lists them.")
+def _unknown(endpoints: list[Endpoint]) -> Endpoint:
+    """Takes every other request, and names the route that it may have meant."""
 
+    async def refuse(call: Call) -> NoReturn:
+        path = call.request.scope["path"][:100]
+        asked = f"There is no route {call.request.method} {path}"
+        for endpoint in endpoints:
+            if endpoint.path in (path, f"/v1{path}", path.removeprefix("/v1")):
+                raise HttpError(404, f"{asked}; try {endpoint.method} {endpoint.path}, or /docs.")
+        raise HttpError(404, f"{asked}; /docs lists them.")
 
-_UNKNOWN = Endpoint("ANY", "unknown", "Every other request.", _refuse_unknown)
+    return Endpoint("ANY", "unknown", "Every other request.", refuse)

@@ -46,11 +46,10 @@ class Endpoint:
     summary: str
     # It returns what msgspec encodes, or a Response, and may raise HttpError or RequestError.
     handler: Callable[[Call], Awaitable[Any]]
-    # The type of a JSON body. Without one, the handler reads and limits whatever is sent.
+    # The type of a JSON body, under the server's limit. Without one, the handler sets its own.
     body: Any = None
     reply: Any = None  # the type of a JSON reply, for the OpenAPI page
     errors: ErrorFormat = openai_error
-    max_body_bytes: int | None = None  # in place of the server's
     is_public: bool = False  # whether it needs no API key
     is_probe: bool = False  # whether it is polled, and so is logged only when it fails
     stops_when_left: bool = False  # whether the handler is cancelled when its client leaves

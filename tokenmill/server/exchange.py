@@ -72,8 +72,7 @@ class Exchange:
         check_access(call.request, self._api_key, endpoint.is_public)
         if endpoint.body is not None:
             check_json(call.request)
-            most_bytes = endpoint.max_body_bytes or self._service.config.max_body_bytes
-            body = await holding.read(call.request, most_bytes)
+            body = await holding.read(call.request, self._service.config.max_body_bytes)
             call.body_bytes = len(body)
             call.body = decode(body, endpoint.body)
             del body  # the wait in the queue may be long

@@ -43,13 +43,13 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def as_rows(inputs: str | list[Any], param: str) -> tuple[list[Any], str]:
-    """The rows of OpenAI's four forms of input, and whether they are text or ids."""
+    """The rows of OpenAI's four forms of input, and "text" or "ids". A chat is laid out as ids."""
     if isinstance(inputs, str):
         return [inputs], "text"
     kinds = set(map(type, inputs))
     if len(kinds) > 1:
         raise HttpError(422, f"{param} mixes texts, ids and lists; send one kind.", param)
-    if kinds == {int}:
+    if kinds in ({int}, {dict}):
         return [inputs], "ids"
     if kinds == {list}:
         return inputs, "ids"

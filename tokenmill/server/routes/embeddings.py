@@ -1,5 +1,6 @@
 """Embeddings, in OpenAI's format and in that of Text Embeddings Inference (TEI)."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -123,6 +124,15 @@ def _vectors(results: pa.Table) -> np.ndarray:
     return flattened(results["embedding"]).astype("<f4", copy=False).reshape(len(results), -1)
 
 
+_TEI_EMBED = computing_endpoint(
+    "/embed",
+    "Embed texts (TEI).",
+    parse_tei_embed,
+    body=TeiEmbedRequest,
+    reply=list[list[float]],
+    errors=tei_error,
+)
+
 ENDPOINTS = [
     computing_endpoint(
         "/v1/embeddings",
@@ -132,12 +142,6 @@ ENDPOINTS = [
         reply=EmbeddingsReply,
         errors=openai_error,
     ),
-    computing_endpoint(
-        "/embed",
-        "Embed texts (TEI).",
-        parse_tei_embed,
-        body=TeiEmbedRequest,
-        reply=list[list[float]],
-        errors=tei_error,
-    ),
+    _TEI_EMBED,
+    replace(_TEI_EMBED, path="/", summary="As /embed (huggingface_hub's client).", parse=None),
 ]

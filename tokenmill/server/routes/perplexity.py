@@ -28,8 +28,8 @@ _LEAST_WINDOW_COST = 64  # in tokens, so that a tiny context cannot make million
 
 class PerplexityRequest(Body, kw_only=True):
     input: Annotated[
-        str | list[str | TokenId | list[TokenId | Message]],
-        Meta(description="A text, texts, token ids, lists of token ids, or lists of messages."),
+        str | list[str | TokenId | Message | list[TokenId | Message]],
+        Meta(description="A text, token ids or a chat's messages, or a list of any of those."),
     ]
     model: ModelName | None = None
     prompt: Annotated[
