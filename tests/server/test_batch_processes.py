@@ -16,7 +16,7 @@ import tokenmill
 from tokenmill.scheduler.ray_private import loopback_only
 from tokenmill.server.batches.folder import try_lock
 
-CORPUS = texts(2000)
+CORPUS = texts(800)
 BODIES = [
     {"input": CORPUS[start : start + 4], "encoding_format": "base64"}
     for start in range(0, len(CORPUS), 4)

@@ -114,7 +114,9 @@ def test_each_rerank_line_gets_the_reply_of_the_same_request_online(tmp_path):
 def test_each_perplexity_line_gets_the_reply_of_the_same_request_online(tmp_path):
     chat = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c d", "x": 1}]
     options = [{}, {"per_token": True, "context": 8, "stride": 4}, {"protocol": "lm-eval"}]
-    bodies = []
+    mixed = [[[3, 4], chat], [chat, []], [[1, {}]], [[{"a": "b"}]]]
+    bodies = [{"input": given} for given in mixed]
+    bodies.append({"input": [3, 4], "prompt": "1 2"})
     for inputs, own_options in [
         ([*ODD_TEXTS, texts(3)], [{"prompt": "[1, 2]"}]),
         ([[5, 6, 7], [[8], []], [[9, 99999]]], [{"prompt": [1, 2]}, {"prompt": [[]]}]),
