@@ -225,6 +225,9 @@ def test_a_sweep_removes_only_what_has_expired_or_has_no_record(idle, folder, mo
 
 def test_a_server_without_a_usable_folder_says_so(tmp_path):
     (tmp_path / "file").touch()
+    for folder in (str(tmp_path / "file"), "s3://bucket/batches"):
+        with pytest.raises(tokenmill.RequestError, match="must name a folder"):
+            Store(folder, quota_gb=1)
     for folder, status in ((None, 404), (str(tmp_path / "file/below"), 507)):
         with serving(BERT, batch_folder=folder) as http:
             with pytest.raises(openai.APIStatusError, match="batch folder") as refusal:

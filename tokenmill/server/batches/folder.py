@@ -22,6 +22,7 @@ from typing import IO, TypeVar
 
 import msgspec
 
+from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
 from tokenmill.progress import file_size
 
@@ -51,6 +52,8 @@ class Ids:
 class Folder:
     def __init__(self, path: str, quota_bytes: int) -> None:
         self.path = Path(path).expanduser().absolute()
+        if "://" in path or os.path.isfile(self.path):
+            raise RequestError("--batch-folder must name a folder on a local or mounted disk.")
         self.uploads = self.path / "uploads"
         self.files = self.path / "files"
         self.batches = self.path / "batches"

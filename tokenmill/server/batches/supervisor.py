@@ -45,6 +45,7 @@ class Supervisor:
         self._next_sweep = 0.0
 
     def start(self) -> None:
+        _log.info("Batches are kept in %s.", self.store.folder.path)
         self._thread.start()
 
     def wake(self) -> None:
