@@ -74,12 +74,13 @@ class Ragged:
 
     def replaced(self, indices: np.ndarray, rows: "Ragged") -> "Ragged":
         """With `rows` in the place of those at the indices."""
+        sources = np.arange(len(self))
+        sources[indices] = len(self) + np.arange(len(rows))
+        return self.followed_by(rows).take(sources)
+
+    def followed_by(self, rows: "Ragged") -> "Ragged":
         values = np.concatenate([self.values, rows.values])
-        starts = self.offsets[:-1].copy()
-        starts[indices] = len(self.values) + rows.offsets[:-1]
-        lengths = self.lengths.copy()
-        lengths[indices] = rows.lengths
-        return Ragged.with_lengths(values[ranges(starts, lengths)], lengths)
+        return Ragged.with_lengths(values, np.concatenate([self.lengths, rows.lengths]))
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """New rows, from anywhere in `values`."""

@@ -17,7 +17,8 @@ from tokenmill.core.text.words.cuts import find_cuts
 
 PIECES = [
     *["the", "The", "of", "a", "I", "owl", "it", "'s", "'LL", "n't", "7", "1234", "x" * 120],
-    *',.;:!?)("-/<>_#',
+    *',.;:!?)("-/<>_#|',
+    "\uff5c",
     *[" "] * 25,
     *["  ", "\t", "\n", "\r\n", "\u00a0", "\u2003", "\u3000", "\u0085", "\u2581", "\u200b"],
     *["\0", "\x02", "\x1c", "\u00ad", "\u200d", "\ufeff", "\ufffd", "\u0600", "\u0d4e"],
@@ -25,7 +26,7 @@ PIECES = [
     *["\u03a3", "\u0130", "\u00df", "雪", "の", "눈", "\u1100", "\u1161", "हि", "мир", "👩🏽", "𝐀"],
     *["<tool>", "<TOOL>", "e.g", "covid"],
 ]
-CORPUS = SAMPLE + ["<b> </b> a, b. 雪 の мир"] * 40
+CORPUS = SAMPLE + ["<b> </b> | a, b. 雪 の мир"] * 40
 
 
 def awkward_texts(seed, count=400):

@@ -61,9 +61,10 @@ def _without_overflows(settings: EmbedSettings, embedded: Embedded) -> Embedded:
     """A row fails if any of its vectors has a value that cannot be stored."""
     may_overflow_half = settings.dtype == "float16" and not settings.normalize
     largest = np.finfo(np.float16 if may_overflow_half else np.float32).max
-    is_finite = (np.abs(embedded.vectors) <= largest).all(axis=1)
-    if is_finite.all():
+    vectors = embedded.vectors
+    if -largest <= vectors.min(initial=0) and vectors.max(initial=0) <= largest:  # NaN is neither
         return embedded
+    is_finite = (np.abs(vectors) <= largest).all(axis=1)
     vector_rows = embedded.rows
     if settings.pooling == "none":
         vector_rows = embedded.rows.repeat(embedded.n_tokens)

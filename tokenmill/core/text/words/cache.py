@@ -3,7 +3,6 @@
 import string
 import threading
 import unicodedata
-from collections.abc import Callable, Sequence
 from functools import cache as memoize
 from itertools import pairwise
 
@@ -14,8 +13,7 @@ from tokenmill.core.text.texts import Texts
 from tokenmill.core.text.vocabulary import SPACE
 from tokenmill.core.text.words import kernels
 from tokenmill.core.text.words.cuts import Cuts
-
-Encode = Callable[[Sequence[str]], Ragged]  # the tokenizer itself
+from tokenmill.core.text.words.encoder import Encode, WordEncoder
 
 # A full table takes 28 MB, and then starts again.
 _MOST_WORDS = 1 << 19
@@ -24,17 +22,14 @@ _TOKENS_FOR_A_WORD = 4
 _LONGEST_WORD = 64  # bytes. Longer ones, such as sentences of Chinese, seldom come again
 # Visible, yet they stand for a space, or join the character beside them as marks do.
 _NOT_BESIDE_A_CUT = SPACE + "\u0d4e\u0e33\u0eb3\uff9e\uff9f"
-_TEXT_START = bytes([kernels.TEXT_START])
 
 
 class WordCache:
     """Several threads may use one at once."""
 
     def __init__(self, cuts: Cuts, encode: Encode) -> None:
-        self._encode = encode
-        self._context = cuts.context
-        self._context_tokens = len(encode([cuts.context]).values)
         self._flags = _flags(cuts)
+        self._encoder = WordEncoder(encode, cuts.context, self._flags)
         self._table = _Table()
         self._lock = threading.Lock()
 
@@ -70,17 +65,7 @@ class WordCache:
         for start, end in pairwise(words.offsets.tolist()):
             copies.append(numbers.setdefault(data[start:end], len(numbers)))
         distinct = Ragged.of_bytes(list(numbers))
-
-        context = self._context.encode()
-        texts = []
-        for word in numbers:
-            text = word[1:] if word.startswith(_TEXT_START) else context + word
-            texts.append(text.decode())
-        tokens = self._encode(texts)
-        opens_text = distinct.values[distinct.offsets[:-1]] == kernels.TEXT_START
-        skipped = np.where(opens_text, 0, self._context_tokens)
-        tokens = tokens.cut(skipped, tokens.lengths - skipped)
-
+        tokens = self._encoder.encode(list(numbers))
         (short,) = (distinct.lengths <= _LONGEST_WORD).nonzero()
         self._remember(distinct.take(short), tokens.take(short))
         return tokens.take(np.array(copies, np.int64))

@@ -8,6 +8,7 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, TextIO, TypeVar
 
 import pyarrow as pa
@@ -148,6 +149,19 @@ def bounded(text: str) -> str:
 def lines_of(file: TextIO) -> Iterator[str]:
     while line := file.readline(MAX_ROW_BYTES):
         yield bounded(line)
+
+
+def newline_lines(file: TextIO) -> Iterator[str]:
+    """As `lines_of` where only \\n ends a line, but a block at a time, which is much faster."""
+    return chain.from_iterable(_blocks_of_lines(file))
+
+
+def _blocks_of_lines(file: TextIO) -> Iterator[list[str]]:
+    while block := file.read(_BLOCK):
+        lines = io.StringIO(block, newline="\n").readlines()
+        if not block.endswith("\n"):
+            lines[-1] = bounded(lines[-1] + file.readline(MAX_ROW_BYTES))
+        yield lines
 
 
 def batched(rows: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

@@ -3,15 +3,15 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
+from itertools import chain, filterfalse
 from operator import itemgetter
 from typing import Any, TextIO
 
 import msgspec
 import pyarrow as pa
 
-from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
+from tokenmill.io.source.formats.decoding import batched, bounded, newline_lines
 from tokenmill.io.source.kinds import kind_of_value
 from tokenmill.io.source.loose_rows import table_of_rows
 from tokenmill.io.source.reading import Reading, match_column
@@ -20,25 +20,22 @@ _BLOCK = 1 << 16
 _LONGEST_WORD = 16  # such as -Infinity or an escape, which the end of a block may cut
 _SPACE = re.compile(r"\s*")
 
-# A value, its size in characters, and why it could not be read. A NamedTuple would take as long
-# to make as the line does to parse.
-_Row = tuple[Any, int, str | None]
+_Row = tuple[Any, int]  # a value, and its size in characters
 
 
 def read_json(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
-    rows = _rows(_Scanner(file), reading.column or "text")
+    scanner = _Scanner(file)
+    if scanner.next_character() == "[" and not _is_one_row(scanner, reading.column or "text"):
+        rows = _array_items(scanner)
+    elif scanner.first_line().strip() in ("{", "["):
+        rows = _values(scanner)
+    else:
+        lines = filterfalse(str.isspace, scanner.remaining_lines())
+        for some in batched(lines, len):
+            yield _table_of_lines(some, reading)
+        return
     for batch in batched(rows, size_of=itemgetter(1)):
-        values = [value for value, _, _ in batch]
-        errors = [error for _, _, error in batch]
-        yield table_of_rows(values, errors, reading)
-
-
-def _rows(scanner: "_Scanner", column: str) -> Iterator[_Row]:
-    if scanner.next_character() == "[" and not _is_one_row(scanner, column):
-        return _array_items(scanner)
-    if scanner.first_line().strip() in ("{", "["):
-        return _values(scanner)
-    return _lines(scanner.remaining_lines())
+        yield table_of_rows([value for value, _ in batch], [None] * len(batch), reading)
 
 
 def _is_one_row(scanner: "_Scanner", column: str) -> bool:
@@ -49,26 +46,28 @@ def _is_one_row(scanner: "_Scanner", column: str) -> bool:
     return kind_of_value([first]) in ("ids", "chat")
 
 
-def _lines(lines: Iterable[str]) -> Iterator[_Row]:
+def _table_of_lines(lines: list[str], reading: Reading) -> pa.Table:
     # pyarrow.json is no use here: it reads strings as timestamps, and integers beside floats as
     # floats, and one bad line spoils its whole block.
     decode_strict_json = msgspec.json.Decoder().decode
-    for line in lines:
+    values = []
+    errors: list[str | None] = [None] * len(lines)
+    for row, line in enumerate(lines):
         try:
-            yield decode_strict_json(line), len(line), None
+            value = decode_strict_json(line)
         except (ValueError, RecursionError, msgspec.DecodeError):
-            if not line.isspace():
-                yield _unusual_line(line)
+            value, errors[row] = _unusual_line(line)
+        values.append(value)
+    return table_of_rows(values, errors, reading)
 
 
-def _unusual_line(line: str) -> _Row:
+def _unusual_line(line: str) -> tuple[Any, str | None]:
     """Python's parser is slower, but it takes NaN and lone surrogates, and words the errors."""
     try:
         # Files that were joined with `cat` have a byte order mark each.
-        value = json.loads(line.removeprefix("\ufeff"))
+        return json.loads(line.removeprefix("\ufeff")), None
     except (ValueError, RecursionError) as error:
-        return {}, len(line), f"the line is not valid JSON ({error})"
-    return value, len(line), None
+        return {}, f"the line is not valid JSON ({error})"
 
 
 def _values(scanner: "_Scanner") -> Iterator[_Row]:
@@ -126,7 +125,7 @@ class _Scanner:
 
     def remaining_lines(self) -> Iterator[str]:
         held = io.StringIO(self._text[self._position :], newline="\n").readlines()
-        lines = lines_of(self._file)
+        lines = newline_lines(self._file)
         if held and not held[-1].endswith("\n"):
             held[-1] += next(lines, "")
         return chain(iter(held), lines)
@@ -140,7 +139,7 @@ class _Scanner:
         value, end = self._decode()
         size = end - self._position
         self._position = end
-        return value, size, None
+        return value, size
 
     def _decode(self, skipped: int = 0) -> tuple[Any, int]:
         """The next value and its end, reading on until all of it is in hand."""

@@ -6,7 +6,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from tokenmill.io.source.formats.decoding import batched, bounded, lines_of
+from tokenmill.io.source.formats.decoding import batched, bounded, newline_lines
 from tokenmill.io.source.loose_rows import table_of_columns
 from tokenmill.io.source.reading import MAX_ROW_BYTES, PIECE_BYTES, Reading
 
@@ -21,9 +21,9 @@ def _rows(file: TextIO, unit: str) -> Iterator[str]:
         blocks = iter(lambda: file.read(PIECE_BYTES), "")
         yield bounded("".join(islice(blocks, MAX_ROW_BYTES // PIECE_BYTES)))
     elif unit == "paragraph":
-        for is_blank, lines in groupby(lines_of(file), str.isspace):
+        for is_blank, lines in groupby(newline_lines(file), str.isspace):
             if not is_blank:
                 yield bounded("".join(lines)).removesuffix("\n")
     else:  # a blank line is a row too, so that row numbers are line numbers
-        for line in lines_of(file):
+        for line in newline_lines(file):
             yield line.removesuffix("\n")
