@@ -5,7 +5,7 @@ python benchmarks/host.py DATA BEFORE AFTER [--rounds 3] [--only embed]
 BEFORE and AFTER are folders that hold a `tokenmill/`. Each job goes from a corpus of distinct
 texts to its written parts, and starts with no word known. The models have real vocabularies and
 write vectors of 384 floats, but their layers are one look-up, and every token's NLL is 1.
-It takes about four minutes.
+It takes about six minutes.
 """
 
 import argparse
@@ -32,6 +32,7 @@ TARGET = 3
 WIDTH = 64
 VECTOR_WIDTH = 384
 CONTEXT = 512
+WARM_UP_ROWS = 500
 VOCABULARIES = {"WordPiece": "bert-bge", "byte-level BPE": "gpt-2", "SentencePiece": "llama-spm"}
 
 
@@ -177,11 +178,11 @@ def use_tree(tree: Path, cache: Path) -> None:
     Llama.forward = forward
 
 
-def run_job(case: Case, corpus: Path, model: Path) -> tuple[int, float]:
+def run_job(case: Case, corpus: Path, model: Path, limit: int | None = None) -> tuple[int, float]:
     """Its tokens, and its seconds from the call to the last part's commit."""
     import tokenmill
 
-    options: dict[str, Any] = {"precision": "high", "workers": 0, "threads": 1}
+    options: dict[str, Any] = {"precision": "high", "workers": 0, "threads": 1, "limit": limit}
     if case.task == "embed":
         options |= {"pooling": "cls", "normalize": True, "add_bos": True, "add_eos": True}
     if case.task == "rerank":
@@ -194,15 +195,18 @@ def run_job(case: Case, corpus: Path, model: Path) -> tuple[int, float]:
 
 def compare(trees: list[ProcessPoolExecutor], rounds: int, *job: object) -> list[list[float]]:
     """Tokens a second, [tree, round]. The trees take turns to go first."""
-    counts = {tree.submit(run_job, *job).result()[0] for tree in trees}  # which fills the caches
-    assert len(counts) == 1, f"the trees count different tokens: {counts}"
+    for tree in trees:  # compiles the kernels and packs the weights
+        tree.submit(run_job, *job, WARM_UP_ROWS).result()
+    counts = set()
     rates: list[list[float]] = [[], []]
     turns = list(zip(trees, rates, strict=True))
     for _ in range(rounds):
         for tree, own in turns:
             tokens, seconds = tree.submit(run_job, *job).result()
+            counts.add(tokens)
             own.append(tokens / seconds)
         turns.reverse()
+    assert len(counts) == 1, f"the trees count different tokens: {counts}"
     return rates
 
 

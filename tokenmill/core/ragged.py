@@ -1,4 +1,7 @@
-"""Rows of different lengths in one flat array, so that no Python code runs for each row."""
+"""Rows of different lengths in one flat array, so that no Python code runs for each row.
+
+A single row is a case of its own here and there, so that one query pays for few NumPy calls.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -43,15 +46,21 @@ class Ragged:
 
     def rows_at(self, places: np.ndarray) -> np.ndarray:
         """The distinct rows that hold the values at those places."""
+        if not len(places):
+            return places
         return np.unique(np.searchsorted(self.offsets, places, "right") - 1)
 
     def sums(self) -> np.ndarray:
         """With the bits of each row's own `sum`, which starts from a zero."""
+        if len(self) == 1:
+            return self.values.sum(keepdims=True)
         starts = self.offsets[:-1]
         return np.add.reduceat(np.insert(self.values, starts, 0), starts + np.arange(len(self)))
 
     def between(self, start: int, stop: int) -> "Ragged":
         """Consecutive rows, without a copy."""
+        if stop - start == len(self):
+            return self
         offsets = self.offsets[start : stop + 1]
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
@@ -89,6 +98,9 @@ class Ragged:
 
 def side_by_side(parts: Sequence[Ragged]) -> Ragged:
     """Row i is each part's row i, one after the other."""
+    if len(parts[0]) == 1:
+        row = np.concatenate([part.values for part in parts])
+        return Ragged.with_lengths(row, [len(row)])
     lengths = np.array([part.lengths for part in parts]).T  # [row, part]
     numbers = np.arange(len(parts), dtype=np.uint8)
     sources = numbers[None].repeat(len(lengths), axis=0).repeat(lengths.ravel())  # [value]
@@ -101,6 +113,9 @@ def side_by_side(parts: Sequence[Ragged]) -> Ragged:
 
 def runs_within(costs: np.ndarray, budget: int, longest: int | None = None) -> Iterator[slice]:
     """Consecutive rows that together cost no more than the budget, or else one row alone."""
+    if len(costs) == 1:
+        yield slice(0, 1)
+        return
     totals = offsets_of(costs)
     start = 0
     while start < len(costs):
@@ -113,6 +128,8 @@ def runs_within(costs: np.ndarray, budget: int, longest: int | None = None) -> I
 
 
 def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
+    if len(lengths) == 1:
+        return np.array([0, lengths[0]], np.int64)
     offsets = np.zeros(len(lengths) + 1, np.int64)
     offsets[1:] = lengths
     return offsets.cumsum()
@@ -120,6 +137,8 @@ def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """From each start, that many consecutive numbers, all in one array."""
+    if len(starts) == 1:
+        return np.arange(starts[0], starts[0] + lengths[0])
     shifts = starts + lengths - lengths.cumsum()
     numbers = shifts.repeat(lengths)
     numbers += np.arange(len(numbers))

@@ -1,7 +1,7 @@
 """What every task provides. The scheduler, the workers and the reports know tasks only by this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -42,8 +42,10 @@ class Prepared:
     errors: dict[int, str]  # by row
 
 
-def rows_without(errors: Iterable[int], count: int) -> np.ndarray:
+def rows_without(errors: Collection[int] | np.ndarray, count: int) -> np.ndarray:
     """Of that many rows, the numbers of those that have no error."""
+    if not len(errors):
+        return np.arange(count)
     is_good = np.ones(count, bool)
     is_good[list(errors)] = False
     return is_good.nonzero()[0]

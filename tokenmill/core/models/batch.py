@@ -68,10 +68,11 @@ class Sequences:
 class Batch:
     def __init__(self, sequences: Sequences) -> None:
         starts = sequences.offsets[:-1]
+        zeros = np.zeros(len(starts), np.int64)
         self.lengths = sequences.lengths
         self.longest = int(self.lengths.max())
         self.ids = sequences.ids.astype(np.int64)
-        self.positions = np.arange(len(self.ids)) - starts.repeat(self.lengths)
+        self.positions = ranges(zeros, self.lengths)
         self.segments = np.zeros(len(self.ids), np.int64)
         if sequences.second_segment is not None:
             self.segments[self.positions >= sequences.second_segment.repeat(self.lengths)] = 1
@@ -86,7 +87,7 @@ class Batch:
         self.wanted: np.ndarray | None = None  # None if all tokens are
         if ends[-1] < len(self.ids):
             self.wanted = ranges(starts + sequences.first, counts)
-            self.whole_spans = _columns(starts, self.lengths, np.zeros_like(starts), self.lengths)
+            self.whole_spans = _columns(starts, self.lengths, zeros, self.lengths)
 
 
 def _columns(*columns: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ _WHITE_SPACE = re.compile(r"\s")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # Byte-level vocabularies spell each unprintable byte with a character from U+0100 on.
 _BYTE_ALPHABET = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
-_CHARACTERS_WORTH_CUTTING = 2048  # the library alone is quicker for fewer
+_CHARACTERS_WORTH_CUTTING = 1024  # the library alone is quicker for fewer
 # Words are used only if they give the library's own tokens for these.
 _PROBES = (
     "It's a test, isn't it? Yes: \"one (or two)\"; 12,345.6 more!",
@@ -95,10 +95,12 @@ class Splitter:
 
     def split(self, texts: Sequence[str]) -> Ragged:
         """Each text's tokens."""
+        if len(texts) == 1 and len(texts[0]) <= _PIECE_CHARACTERS:
+            return self._encode([texts[0]])
         sizes = _sizes(texts)
-        if len(texts) and sizes.max() > _PIECE_CHARACTERS:
+        if sizes.max(initial=0) > _PIECE_CHARACTERS:
             return Ragged.of([np.concatenate(list(self.stream(text))) for text in texts])
-        if len(texts) > 1 and sizes.sum() >= _CHARACTERS_WORTH_CUTTING and self._words:
+        if sizes.sum() >= _CHARACTERS_WORTH_CUTTING and self._words:
             return self._words.split(Texts.of(texts))
         return self._encode(list(texts))
 
@@ -122,7 +124,7 @@ class Splitter:
     def _split_heads(
         self, texts: Sequence[str], enough: int, characters: int
     ) -> tuple[Ragged, np.ndarray]:
-        if not len(texts) or _sizes(texts).max() <= characters:
+        if _sizes(texts).max(initial=0) <= characters:
             tokens = self.split(texts)
             return tokens, tokens.lengths
         texts = list(texts)

@@ -22,6 +22,7 @@ from tokenmill.errors import NULL, RequestError, RowError
 
 TokenizeFunction = Callable[[str], Sequence[int]]
 _ID_SEPARATORS = re.compile(r"[\s,\[\]]+")
+_FEW_ROWS = 8
 _MAX_DIGITS = 18  # which 64 bits always hold
 _UNKNOWN_KIND = "the value is not text, a list of token ids or a list of chat messages"
 
@@ -124,8 +125,11 @@ class Tokenizer:
         return [results[index] for index in range(len(values))]
 
     def plain_texts(self, values: Sequence[Any], prompt: str = "") -> Sequence[str] | None:
-        """As `marked` makes them, if all are ordinary texts and so need no look at each."""
-        if not self.is_text("") or self.settings.parse_special:
+        """As `marked` makes them, if all are ordinary texts and so need no look at each.
+
+        None also for a few rows, which are quicker one by one than as arrays.
+        """
+        if len(values) < _FEW_ROWS or not self.is_text("") or self.settings.parse_special:
             return None
         try:
             texts = Texts.of(values)

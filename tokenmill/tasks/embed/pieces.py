@@ -15,7 +15,6 @@ from tokenmill.tasks.embed.settings import EmbedSettings
 
 # A text with this many characters for each token of the limit is hardly ever one chunk.
 _CHARACTERS_OF_LONG_TEXT = 6
-_FEW_ROWS = 4  # fewer are quicker one by one than as arrays
 _NO_TOKENS = "the row has no tokens"
 
 
@@ -29,7 +28,7 @@ class Pieces(Prepared):
 
 
 def split_rows(tokenizer: Tokenizer, settings: EmbedSettings, values: Sequence[Any]) -> Pieces:
-    if settings.long == "truncate" and len(values) >= _FEW_ROWS:
+    if settings.long == "truncate":
         texts = tokenizer.plain_texts(values, settings.prompt)
         if texts is not None:
             return _truncate_texts(tokenizer, settings.max_tokens, values, texts)

@@ -135,7 +135,7 @@ class PerplexityTask(Task):
 
     def _of_plain_texts(self, rows: Rows) -> Passages | None:
         scores_all = rows.second_values is None and self.settings.chat_turns == "all"
-        if self.settings.protocol != "document" or not scores_all or not len(rows.values):
+        if self.settings.protocol != "document" or not scores_all:
             return None
         texts = self.tokenizer.plain_texts(rows.values)
         if texts is None:

@@ -39,7 +39,7 @@ class WordCache:
             table = self._table  # whose entries last, even if another thread starts a new one
             entries = table.find(words)
         (missing,) = (entries == 0).nonzero()
-        new = self._learn(words.take(missing))
+        new = self._learn(words.take(missing)) if len(missing) else Ragged.of([])
 
         known = table.tokens
         offsets = np.empty(len(words) + 1, np.int64)
