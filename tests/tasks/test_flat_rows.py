@@ -52,6 +52,7 @@ def figures(summary):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_flat_slices_on_threads_give_what_rows_give_one_by_one(monkeypatch, name):
+    monkeypatch.setattr("tokenmill.core.text.splitter._CHARACTERS_BEFORE_WORDS", 0)
     whole = run(name, threads=1)
     monkeypatch.setattr(shard, "_SLICE_ROWS", 17)
     monkeypatch.setattr(shard, "_TOKENS_IN_SHORT_ROW", 1 << 30)

@@ -29,6 +29,11 @@ PIECES = [
 CORPUS = SAMPLE + ["<b> </b> | a, b. 雪 の мир"] * 40
 
 
+@pytest.fixture(autouse=True)
+def _words_from_the_start(monkeypatch):
+    monkeypatch.setattr("tokenmill.core.text.splitter._CHARACTERS_BEFORE_WORDS", 0)
+
+
 def awkward_texts(seed, count=400):
     choose = random.Random(seed)
     return ["".join(choose.choices(PIECES, k=choose.randrange(14))) for _ in range(count)]

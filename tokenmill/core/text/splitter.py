@@ -32,7 +32,9 @@ _WHITE_SPACE = re.compile(r"\s")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # Byte-level vocabularies spell each unprintable byte with a character from U+0100 on.
 _BYTE_ALPHABET = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
-_CHARACTERS_WORTH_CUTTING = 1024  # the library alone is quicker for fewer
+# Texts go by words once this many characters have been split, so a small command loads no numba.
+_CHARACTERS_BEFORE_WORDS = 1 << 14
+_CHARACTERS_WORTH_CUTTING = 160  # in one call; the library alone is quicker for fewer
 # Words are used only if they give the library's own tokens for these.
 _PROBES = (
     "It's a test, isn't it? Yes: \"one (or two)\"; 12,345.6 more!",
@@ -78,6 +80,7 @@ class Splitter:
             ) from None
         self.controls = self._facts.controls
         self.size: int = self._pipeline.get_vocab_size()
+        self._characters_split = 0
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
@@ -100,7 +103,10 @@ class Splitter:
         sizes = _sizes(texts)
         if sizes.max(initial=0) > _PIECE_CHARACTERS:
             return Ragged.of([np.concatenate(list(self.stream(text))) for text in texts])
-        if sizes.sum() >= _CHARACTERS_WORTH_CUTTING and self._words:
+        characters = int(sizes.sum())
+        self._characters_split += characters
+        is_busy = self._characters_split >= _CHARACTERS_BEFORE_WORDS
+        if is_busy and characters >= _CHARACTERS_WORTH_CUTTING and self._words:
             return self._words.split(Texts.of(texts))
         return self._encode(list(texts))
 
