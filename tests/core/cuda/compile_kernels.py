@@ -43,6 +43,7 @@ class FakeFunction:
     def __init__(self, path, name):
         elf = dump("-elf", path)
         assert f".text.{name}" in elf
+        assert re.search(r"toolkit=12|Tool Kit Version: 12", elf)  # CUDA 13 needs a new driver
         parameters = re.findall(r"Ordinal\s*:\s*(\w+)\s+Offset\s*:\s*\w+\s+Size\s*:\s*(\w+)", elf)
         sizes = {int(ordinal, 16): int(size, 16) for ordinal, size in parameters}
         self.parameter_sizes = [sizes[ordinal] for ordinal in range(len(sizes))]

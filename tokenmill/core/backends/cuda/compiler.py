@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import triton
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -15,6 +16,8 @@ from tokenmill.system.code_hash import GPU_KERNEL_SOURCES, source_hash
 WARP_THREADS = 32
 # Arrays of these types start on 16 bytes, which lets a kernel load vectors.
 ALIGNED_TYPES = ("*fp32", "*fp16", "*i8")
+# For these, Triton would use CUDA 13's assembler, whose code no driver before 580 can load.
+_KNOWN_TO_CUDA_12 = (90, 100, 103, 120, 121)
 
 
 class Variant(NamedTuple):
@@ -59,9 +62,11 @@ def _compile(kernel: Kernel, variant: Variant) -> MachineCode:
     target = GPUTarget("cuda", variant.capability, WARP_THREADS)
     # A compiler that fused products with sums might do so in only some rows of a tile.
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
-    # Triton's own cache is under the home folder, which a cluster's nodes may not have.
-    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
+    with tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), knobs.nvidia.scope():
+        # Triton's own cache is under the home folder, which a cluster's nodes may not have.
+        knobs.cache.dir = folder
+        if variant.capability in _KNOWN_TO_CUDA_12:
+            knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
         compiled = triton.compile(source, target, options)
         assert compiled.metadata.global_scratch_size == 0  # launches provide none
         return MachineCode(compiled.asm["cubin"], compiled.metadata.shared)

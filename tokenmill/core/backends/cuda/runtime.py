@@ -11,12 +11,12 @@ from numpy.typing import DTypeLike
 Array = Any
 Kernel = Any  # a function under `triton.jit`
 
-_ELEMENT_TYPES = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "int32": "i32",
-    "int8": "i8",
-    "uint8": "u8",
+_POINTER_TYPES = {
+    np.dtype(np.float32): "*fp32",
+    np.dtype(np.float16): "*fp16",
+    np.dtype(np.int32): "*i32",
+    np.dtype(np.int8): "*i8",
+    np.dtype(np.uint8): "*u8",
 }
 
 
@@ -31,7 +31,7 @@ def triton_type(argument: Array | int | float) -> str:
         return "i32"
     if isinstance(argument, float):
         return "fp32"
-    return "*" + _ELEMENT_TYPES[argument.dtype.name]
+    return _POINTER_TYPES[argument.dtype]
 
 
 class Runtime(ABC):
