@@ -20,7 +20,8 @@ elif not HAS_GPU:
 
 
 def pytest_itemcollected(item):
-    if HAS_GPU and item.path.parent == Path(__file__).parent:
+    is_ours = item.path.parent == Path(__file__).parent
+    if HAS_GPU and is_ours and item.path.name != "test_gpu_compilation.py":
         item.add_marker(pytest.mark.gpu)
 
 

@@ -23,6 +23,7 @@ from tokenmill.core.arithmetic import Arithmetic, Bits
 from tokenmill.core.backends.cuda import loading
 from tokenmill.core.backends.cuda.backend import CudaBackend
 from tokenmill.core.backends.cuda.batching import Batcher
+from tokenmill.core.backends.cuda.devices import is_interpreted
 from tokenmill.core.backends.reference import ReferenceBackend
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.inference.pooling import pool, pooled_positions, token_vectors
@@ -73,7 +74,7 @@ def test_nll_is_the_originals(name):
 
 @pytest.mark.parametrize("name", ["bert", "qwen2"])
 def test_eight_bits_and_a_mix(name, monkeypatch):
-    if loading.usable_gpus()[0].name == "Triton's interpreter":  # it would take a minute
+    if is_interpreted():  # the built-in texts would take a minute
         monkeypatch.setattr(
             "tokenmill.core.backends.calibration.sample_tokens",
             lambda model, held_out: random_rows(35, 2, 2, 35),

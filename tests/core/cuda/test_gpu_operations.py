@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tokenmill.core.backends.calibration import Conditioning
 from tokenmill.core.backends.cuda import packing
+from tokenmill.core.backends.cuda.devices import is_interpreted
 from tokenmill.core.backends.cuda.memory import Copies
 from tokenmill.core.backends.cuda.ops import CudaOps, DeviceRows
 from tokenmill.core.backends.cuda.packing import MatrixSource, PackedMatrix
@@ -93,7 +94,7 @@ def test_products_of_several_tiles_and_panels(ops, random, monkeypatch, format, 
 
 @pytest.mark.parametrize("format", [np.float16, np.int8])
 def test_hoppers_wide_tile(ops, random, format):
-    if not hasattr(ops.runtime, "_device"):
+    if is_interpreted():
         ops.runtime.capability = 90
     matrix = pack(ops, random_matrix(random, 256, 1024, logits=True), format)
     x, exact_x = on_both(ops, random.normal(size=(5, 1024)))
