@@ -116,6 +116,22 @@ def test_activations_over_their_whole_range(ops, name):
     np.testing.assert_allclose(found, right, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_input_that_makes_a_result_largest_does_not_overflow(ops, random, gated):
+    matrix = random_matrix(random, 128, 64, gated=gated)
+    weights = matrix.tensors[0].data.view(np.float32)
+    weights[32] = weights[0]  # under a gate, both factors are then largest at once
+    pack(ops, matrix, np.float16)
+    affine = (random.normal(size=(2, 64)) * [[1e5], [1e3]]).astype(np.float32)
+    norm = Norm(affine, 64, 0.0, centre=False)
+    x, exact_x = on_both(ops, weights * affine[0])  # each row lies along one output's weights
+    found = ops.linear(ops.norm(x, norm), matrix, "relu")
+    assert found.values.dtype == np.float16
+    right = REFERENCE.linear(REFERENCE.norm(exact_x, norm), matrix, "relu")
+    assert 1e5 < right.values.max() <= found.bound < 3 * right.values.max()
+    assert_close(ops, found, right, 5 * ERRORS[np.float16])
+
+
 SHAPES = {
     "plain": {"size": 32, "behind": UNLIMITED, "ahead": UNLIMITED},
     "causal, 96 wide": {"size": 96, "behind": UNLIMITED, "ahead": 0},

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from tokenmill.core.models.parts import Heads, Matrix, Norm
+from tokenmill.core.models.parts import Heads, Norm
 
 _LARGEST_STORED = 2.0**15  # half of float16's range; the rest is for rounding errors
 
@@ -27,18 +27,17 @@ def norm_bound(norm: Norm) -> float:
     return math.sqrt(norm.width) * float(weight.max()) + float(bias.max())
 
 
-def product_bound(norm: Norm, matrix: Matrix, largest_weights: np.ndarray) -> float:
-    """Of the matrix's results on the norm's, by Cauchy-Schwarz.
+def product_bound(norm: Norm, lengths: np.ndarray, offsets: np.ndarray, gated: bool) -> float:
+    """Of a matrix's results on the norm's, by Cauchy-Schwarz.
 
-    `largest_weights` is [1, input], or [(gates, values), input] for a gated matrix.
+    For each output, `lengths` is that of its weights times the norm's, and `offsets` is its result
+    on the norm's bias. Gates and their values alternate.
     """
-    weight, bias = np.abs(norm.affine, dtype=np.float64)
-    bounds = math.sqrt(norm.width) * np.linalg.norm(largest_weights * weight, axis=1)
-    bounds += largest_weights @ bias + np.abs(matrix.bias).max()
+    bounds = math.sqrt(norm.width) * lengths.astype(np.float64) + np.abs(offsets)
     # No activation function makes a value larger, but a clamped SiLU adds 1 to what it gates.
-    if matrix.gated:
-        return float(bounds[0] * (bounds[1] + 1))
-    return float(bounds[0])
+    if gated:
+        bounds = bounds[0::2] * (bounds[1::2] + 1)
+    return float(bounds.max())
 
 
 def rotated_bound(bound: float, heads: Heads, table: np.ndarray, norm: Norm | None) -> float:

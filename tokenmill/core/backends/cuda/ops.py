@@ -98,7 +98,7 @@ class CudaOps:
         add_to: DeviceRows | None = None,
     ) -> DeviceRows:
         bound = None
-        if x.norm and add_to is None and not matrix.exact:
+        if x.norm and add_to is None and not (matrix.exact or self.is_exact):
             bound = self.packed[matrix].source.bound_after(x.norm)
         width = len(matrix.rows) // 2 if matrix.gated else len(matrix.rows)
         out = self._new(len(x.values), width, bound)

@@ -13,7 +13,7 @@ from tokenmill.core.backends.cuda import half
 from tokenmill.core.backends.cuda.kernels import rows as row_kernels
 from tokenmill.core.backends.cuda.kernels.common import Scaled
 from tokenmill.core.backends.cuda.kernels.dequantize import unpack_rows
-from tokenmill.core.backends.cuda.kernels.linear import Operand, Panel, multiply
+from tokenmill.core.backends.cuda.kernels.linear import Operand, Panel
 from tokenmill.core.backends.cuda.kernels.quantize import quantize_rows
 from tokenmill.core.backends.cuda.memory import Copies
 from tokenmill.core.backends.cuda.runtime import Array
@@ -36,8 +36,10 @@ class MatrixSource:
             order = order.reshape(-1, 2, BLOCK // 2).swapaxes(1, 2).ravel()
         self.bias = matrix.bias[order].astype(np.float32)
         self._sources = matrix.rows_by_tensor(matrix.rows[order])
-        self._largest_weights = self._measure()
         self._bounds: dict[Norm, float] = {}
+        # Zero times NaN or infinity is NaN.
+        if not np.isfinite(self.applied_to(np.zeros(matrix.inputs))).all():
+            raise not_finite(" or ".join(tensor.name for tensor in matrix.tensors))
 
     def slices(self) -> Iterator[tuple[slice, Array]]:
         """The outputs of each panel, and their weights as float32 [output, input]."""
@@ -51,35 +53,26 @@ class MatrixSource:
                 unpack_rows(runtime, raw, self.copies.of_array(sources)[outputs], weights, columns)
             yield outputs, weights
 
-    def _measure(self) -> np.ndarray:
-        """The largest absolute weight on each input. Gates and values get a row each."""
+    def _measure(self, channels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each output's length of weights times channels[0], and its result on channels[1]."""
         runtime = self.copies.runtime
-        kinds = 2 if self.matrix.gated else 1
-        largest = np.zeros((kinds, self.matrix.inputs), np.float32)
+        on_gpu = runtime.upload(channels)
+        measures = []
         for _, weights in self.slices():
-            side_by_side = weights.reshape(-1, largest.size)
-            bounds = runtime.upload(np.array([[0, len(side_by_side)]], np.int32))
-            sizes = row_kernels.reduce_rows(runtime, Scaled(side_by_side), bounds, "max size")
-            largest = np.maximum(largest, runtime.download(sizes).reshape(largest.shape))
-        if not np.isfinite(largest).all():
-            raise not_finite(" or ".join(tensor.name for tensor in self.matrix.tensors))
-        return largest
+            measures.append(runtime.download(row_kernels.measure_rows(runtime, weights, on_gpu)))
+        lengths, products = np.hstack(measures)
+        return lengths, products + self.bias
+
+    def applied_to(self, x: np.ndarray) -> np.ndarray:
+        """Its product with one row, plus its bias."""
+        return self._measure(np.array([x, x], np.float32))[1]
 
     def bound_after(self, norm: Norm) -> float:
         """On the size of its results, where its input is that norm's result."""
         if norm not in self._bounds:
-            self._bounds[norm] = half.product_bound(norm, self.matrix, self._largest_weights)
+            lengths, offsets = self._measure(norm.affine)
+            self._bounds[norm] = half.product_bound(norm, lengths, offsets, self.matrix.gated)
         return self._bounds[norm]
-
-    def applied_to(self, x: np.ndarray) -> np.ndarray:
-        """Its product with one row, plus its bias, in float32."""
-        runtime = self.copies.runtime
-        row = Operand(runtime.upload(x[None]))
-        bias = runtime.upload(self.bias)
-        out = runtime.empty((1, len(self.bias)), np.float32)
-        for outputs, weights in self.slices():
-            multiply(runtime, row, Panel(outputs.start, weights, None, bias[outputs]), Scaled(out))
-        return runtime.download(out)[0]
 
 
 class PackedMatrix:

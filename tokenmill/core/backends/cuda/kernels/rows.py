@@ -1,4 +1,4 @@
-"""Kernels that make one pass over rows: copy, add, norm, rotate and pool."""
+"""Kernels that make one pass over rows: copy, add, norm, rotate, pool and measure."""
 
 import numpy as np
 import triton
@@ -164,21 +164,47 @@ def _reduce_rows(
         y = load_floats(x + row * width + column[None, :], row < stop) * scale
         if REDUCTION == "mean square":
             y = y * y
-        if REDUCTION == "max size":
-            y = tl.abs(y)
         sums += y
         maxima = tl.where((row < stop) & (y > maxima), y, maxima)
 
     result = tl.sum(sums, 0) / (stop - start)
-    if REDUCTION == "max" or REDUCTION == "max size":
+    if REDUCTION == "max":
         result = tl.max(maxima, 0) + result * 0  # a maximum alone would pass over a NaN
     tl.store(out + sequence * width + column, result)
 
 
 def reduce_rows(runtime: Runtime, x: Scaled, bounds: Array, reduction: str) -> Array:
-    """Each column's "mean", "mean square", "max" or "max size", for each (start, stop) of rows."""
+    """Each column's "mean", "mean square" or "max", for each (start, stop) of rows."""
     blocks = count_blocks(x.values)
     out = runtime.empty((len(bounds), x.values.shape[1]), np.float32)
     grid = Grid(len(bounds) * blocks)
     runtime.launch(_reduce_rows, grid, *x, bounds, out, blocks, REDUCTION=reduction, ROWS=_ROWS)
+    return out
+
+
+@triton.jit
+def _measure_rows(
+    x: tl.tensor, channels: tl.tensor, out: tl.tensor, rows: tl.tensor, blocks: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    width = blocks * BLOCK
+    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+    products = tl.zeros((ROWS, BLOCK), tl.float32)
+    for block in range(blocks):
+        column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        y = load_floats(x + row[:, None] * width + column, row[:, None] < rows)
+        weighted = y * tl.load(channels + column)
+        squares += weighted * weighted
+        products += y * tl.load(channels + width + column)
+    tl.store(out + row, tl.sqrt(tl.sum(squares, 1)), row < rows)
+    tl.store(out + rows + row, tl.sum(products, 1), row < rows)
+
+
+def measure_rows(runtime: Runtime, x: Array, channels: Array) -> Array:
+    """[2, row]: the length of each row times channels[0], and its product with channels[1]."""
+    rows = len(x)
+    out = runtime.empty((2, rows), np.float32)
+    grid = Grid(count_tiles(rows, _ROWS))
+    runtime.launch(_measure_rows, grid, x, channels, out, rows, count_blocks(x), ROWS=_ROWS)
     return out
