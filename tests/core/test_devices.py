@@ -99,7 +99,7 @@ def test_a_missing_extra(monkeypatch, package, other_version):
         return installed[name]
 
     monkeypatch.setattr(metadata, "version", version)
-    with pytest.raises(RequestError, match=rf"needs {package} .*tokenmill\[cuda\]"):
+    with pytest.raises(RequestError, match=rf"needs {package} .*pip install .*\[cuda\]"):
         devices.require_gpu()
 
 

@@ -174,6 +174,18 @@ def test_a_full_queue_gives_429_and_then_recovers(server, stalled):
         assert [reply.result().status_code for reply in waiting] == [200] * 3
 
 
+def test_a_query_need_not_wait_for_a_huge_word_to_be_tokenized(stalled):
+    stalled.set()  # while the server warms up
+    with serving(BERT, options=EXACT | {"max_tokens": 16}, pass_tokens=512) as client:
+        stalled.clear()
+        stalled.rows.clear()
+        with begun_request(client.url, json.dumps({"inputs": "x" * 1_000_000})):
+            wait_until(lambda: stalled.rows)
+            with begun_request(client.url, json.dumps(FIG)):
+                wait_until(lambda: "fig" in stalled.rows, seconds=20)
+                stalled.set()
+
+
 def test_a_client_that_leaves_costs_nothing_more(server, stalled):
     service = server.service
     with begun_request(server.url, json.dumps({"inputs": ["a long enough row " * 4] * 100})):

@@ -95,8 +95,8 @@ def decode(body: bytes, schema: type[Schema]) -> Schema:
         return msgspec.json.decode(body, type=schema)
     except msgspec.ValidationError as error:
         raise HttpError(422, f"{str(error)[:300]}; see /docs for the fields.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise HttpError(400, "The body is not valid JSON in UTF-8.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise HttpError(400, f"The body is not valid JSON in UTF-8 ({error}).") from None
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from tokenmill.server.errors import ErrorFormat, openai_error
 from tokenmill.server.models import ServedModel, ServedModels
-from tokenmill.server.service import Service, estimate_tokens, rows_with_seconds
+from tokenmill.server.service import Service, cost_of_row, estimate_tokens, rows_with_seconds
 from tokenmill.server.workload import Workload
 
 Parser = Callable[[Any, ServedModels], Workload]  # from a decoded body
@@ -71,7 +71,8 @@ def computing_endpoint(
         longest = task.settings.sizing.most_tokens
         tokens = []
         for value, second_value in rows_with_seconds(workload.rows):
-            tokens.append(min(longest, estimate_tokens(value) + estimate_tokens(second_value)))
+            whole = estimate_tokens(value) + estimate_tokens(second_value)
+            tokens.append(cost_of_row(whole, longest))
         service.queue.admit(sum(tokens))
         results = await service.compute(task, workload.rows, tokens)
         answer = workload.reply(results)

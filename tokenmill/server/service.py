@@ -22,6 +22,7 @@ _GPU_PASS_TOKENS = 16384
 _PASSES_IN_QUEUE = 256
 _BODIES_HELD = 8  # of the largest size
 _EDGE_TOKENS = 2  # BOS and EOS
+_TOKENIZED_FOR_ONE_READ = 256  # tokens, in about the time that a small model takes for one
 
 
 class Service:
@@ -72,6 +73,12 @@ def estimate_tokens(value: Any) -> int:
     if isinstance(value, str):
         return len(value.encode()) // BYTES_PER_TOKEN + _EDGE_TOKENS
     return len(msgspec.json.encode(value)) // BYTES_PER_TOKEN  # a chat
+
+
+def cost_of_row(tokens: int, longest: int) -> int:
+    """In the queue. What is cut off may have to be tokenized too, if it has no spaces."""
+    read = min(tokens, longest)
+    return read + (tokens - read) // _TOKENIZED_FOR_ONE_READ
 
 
 def _default_pass_tokens(task: Task) -> int:

@@ -19,7 +19,7 @@ from tokenmill.errors import NOT_FINITE, RowError
 from tokenmill.server.endpoint import Body, Call, Endpoint
 from tokenmill.server.errors import HttpError
 from tokenmill.server.routes.fields import Inputs, ModelName
-from tokenmill.server.service import estimate_tokens
+from tokenmill.server.service import cost_of_row, estimate_tokens
 from tokenmill.server.workload import as_rows, refuse_failed_rows
 from tokenmill.tasks.base import Task
 
@@ -79,7 +79,7 @@ async def complete(call: Call) -> CompletionsReply:
     values, _ = as_rows(body.prompt, "prompt")
     service.models.check_count(len(values), "prompt")
     context = model.base.settings.window_tokens
-    tokens = [min(estimate_tokens(value), context) for value in values]
+    tokens = [cost_of_row(estimate_tokens(value), context) for value in values]
     if sum(tokens) > _MOST_TOKENS:
         message = f"The prompts have over {_MOST_TOKENS:,} tokens; send fewer at a time."
         raise HttpError(422, message, "prompt")

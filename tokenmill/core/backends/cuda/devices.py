@@ -89,7 +89,7 @@ def _require_package(name: str, series: str) -> None:
     if not is_installed:
         raise RequestError(
             f"--device cuda needs {name} {series}x; on Linux, install tokenmill with its extra, "
-            "as in pip install 'tokenmill[cuda]'."
+            "as in pip install '.[cuda]'."
         )
 
 
