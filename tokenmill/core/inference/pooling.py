@@ -16,7 +16,7 @@ from tokenmill.core.models.transformer import Dense, Transformer
 # Rounding errors average out over a row's tokens. A row with no more than this many has the
 # largest errors, and so it does not use narrow codes.
 SHORT_ROW = 8
-_ROWS_IN_CACHE = 64
+_ROWS_IN_CACHE = 128
 
 
 def pooled_positions(sequences: Sequences, pooling: str, skipped: int = 0) -> Sequences:
@@ -52,13 +52,17 @@ class Pooler:
     measures_noise: bool  # which takes another pass over the tokens' vectors
 
     def run(self, sequences: Sequences, bits: Bits) -> Pooled:
-        batches = self.backend.map(sequences, self._work, bits)
-        if len(batches) == 1:
-            return batches[0]
-        vectors, noises = zip(*batches, strict=True)
-        return Pooled(np.concatenate(vectors), np.concatenate(noises))
+        vectors = np.empty((len(sequences), _width(self.model, self.head)), np.float32)
 
-    def _work(self, ops: Ops[Activations], batch: Batch, _: slice) -> Pooled:
+        def work(ops: Ops[Activations], batch: Batch, part: slice) -> np.ndarray:
+            pooled = self._pool(ops, batch)
+            vectors[part] = pooled.vectors  # while they are in cache
+            return pooled.noise
+
+        noises = self.backend.map(sequences, work, bits)
+        return Pooled(vectors, np.concatenate(noises))
+
+    def _pool(self, ops: Ops[Activations], batch: Batch) -> Pooled:
         x = self.model.forward(ops, batch)
         noise = np.zeros(0)
         if self.measures_noise:
@@ -102,7 +106,7 @@ def pool(
             if len(again):
                 cancelled = sequences.take(indices[again])
                 pooled.vectors[again] = pooler.run(cancelled, Bits.SIXTEEN).vectors
-        return pooled.vectors.astype(np.float32, copy=False)
+        return pooled.vectors
 
     return compute_routed(routes, np.ones(len(sequences), np.int64), compute)
 

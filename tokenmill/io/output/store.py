@@ -6,13 +6,14 @@ manifest and parts lie in a subfolder, and move up only when all of them are the
 
 import copy
 import json
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,6 +45,7 @@ _STAGED = re.compile(
 _OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _RECEIPT_KEY = b"tokenmill"
 _PARTS_AT_ONCE = 256
+_BYTES_WORTH_A_SYNC = 4 << 20
 _VALUES_WRITTEN_AT_ONCE = 1 << 16  # Arrow's default of 1,024 takes half as long again for vectors
 
 
@@ -277,8 +279,7 @@ class Store:
         """With `overlap`, another thread writes each table while the next is made."""
         with self.part(index).committing() as file:
             with parquet_writer(file, schema) as writer:
-                for _ in overlapped(writer.write_table, tables, threads=1 if overlap else 0):
-                    pass
+                _write_tables(writer, tables, file if self.folder.is_local else None, overlap)
                 writer.add_key_value_metadata(
                     {_RECEIPT_KEY: to_json(receipt()), checksum.PARQUET_KEY: checksum.BLANK}
                 )
@@ -330,6 +331,24 @@ class Store:
         _remove_matching(self.staging, _STAGED)
         if not self.staging.names():
             self.staging.delete()
+
+
+def _write_tables(
+    writer: pq.ParquetWriter, tables: Iterable[pa.Table], synced: IO[bytes] | None, overlap: bool
+) -> None:
+    """The disk takes each large table of `synced` while the next is made, so commits wait less."""
+
+    def write(table: pa.Table) -> int:
+        writer.write_table(table)
+        return int(table.nbytes)
+
+    def sync(size: int) -> None:
+        if synced and size > _BYTES_WORTH_A_SYNC:
+            os.fsync(synced.fileno())
+
+    with closing(overlapped(write, tables, threads=1 if overlap else 0)) as sizes:
+        for _ in overlapped(sync, sizes, threads=1):
+            pass
 
 
 def _read_receipt(file: pa.NativeFile) -> Receipt | None:

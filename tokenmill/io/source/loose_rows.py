@@ -86,6 +86,12 @@ def _invalid_rows(values: Sequence[Any]) -> list[int]:
     return rows
 
 
+def _fits_an_array(values: Sequence[Any], exact: bool) -> bool:
+    if set(map(type, values)) == {str}:  # the usual case, in one pass
+        return True
+    return _has_one_type(values) and (not exact or _is_unchanged_by_neighbours(values))
+
+
 class _Column(NamedTuple):
     array: pa.Array
     is_json: bool  # whether its values are stored as JSON text
@@ -94,7 +100,7 @@ class _Column(NamedTuple):
 
 def _column(values: Sequence[Any], exact: bool) -> _Column:
     """With `exact`, each value must come back from the array just as it went in."""
-    if _has_one_type(values) and (not exact or _is_unchanged_by_neighbours(values)):
+    if _fits_an_array(values, exact):
         try:
             return _Column(pa.array(values), is_json=False, invalid_rows=[])
         except UnicodeEncodeError:

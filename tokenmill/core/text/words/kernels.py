@@ -1,4 +1,7 @@
-"""Cut UTF-8 into words, and find words in a hash table. Word w is data[starts[w]:starts[w + 1]]."""
+"""Cut UTF-8 into words, and find words in a hash table. Word w is data[starts[w]:starts[w + 1]].
+
+Inner loops index with unsigned numbers, which numba need not check for being negative.
+"""
 
 from collections.abc import Callable
 
@@ -67,14 +70,14 @@ def _hash(data: np.ndarray, start: int, end: int) -> int:
     """FNV-1a, with its high bits folded into the low ones."""
     state = np.uint64(0xCBF29CE484222325)
     for i in range(start, end):
-        state = (state ^ np.uint64(data[i])) * np.uint64(0x100000001B3)
+        state = (state ^ np.uint64(data[np.uint64(i)])) * np.uint64(0x100000001B3)
     return int(np.int64(state ^ state >> np.uint64(32)))
 
 
 @inline
 def _are_equal(a: np.ndarray, a_start: int, b: np.ndarray, b_start: int, length: int) -> bool:
     i = 0
-    while i < length and a[a_start + i] == b[b_start + i]:
+    while i < length and a[np.uint64(a_start + i)] == b[np.uint64(b_start + i)]:
         i += 1
     return i == length
 
@@ -93,10 +96,13 @@ def find_entries(
     Each slot holds such a number, or 0 if it is free. Their count is a power of two.
     """
     mask = len(slots) - 1
+    # Hashing apart from probing lets the processor fetch several words' slots at once.
+    for w in range(len(entries)):
+        entries[w] = _hash(data, starts[w], starts[w + 1])
     for w in range(len(entries)):
         start = starts[w]
         length = starts[w + 1] - start
-        home = _hash(data, start, start + length)
+        home = entries[w]
         entries[w] = 0
         for probe in range(_MOST_PROBES):
             entry = slots[(home + probe) & mask]

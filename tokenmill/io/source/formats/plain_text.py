@@ -1,7 +1,7 @@
 """Read a text file by lines, by paragraphs or whole."""
 
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import groupby, islice, repeat
 from typing import TextIO
 
 import pyarrow as pa
@@ -25,5 +25,4 @@ def _rows(file: TextIO, unit: str) -> Iterator[str]:
             if not is_blank:
                 yield bounded("".join(lines)).removesuffix("\n")
     else:  # a blank line is a row too, so that row numbers are line numbers
-        for line in newline_lines(file):
-            yield line.removesuffix("\n")
+        yield from map(str.removesuffix, newline_lines(file), repeat("\n"))
