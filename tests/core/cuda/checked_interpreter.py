@@ -16,6 +16,7 @@ class CheckedInterpreter(Interpreter):
     both read and written, and new memory holds junk."""
 
     def __init__(self, monkeypatch):
+        super().__init__()
         self._launching = threading.Lock()
         load = InterpreterBuilder.create_masked_load
         store = InterpreterBuilder.create_masked_store

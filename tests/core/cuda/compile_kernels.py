@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import gguf
 import numpy as np
@@ -26,7 +27,7 @@ INSTRUCTIONS = ("HGMMA", "IGMMA", "HMMA", "IMMA", "LDGSTS")
 
 
 class FakeArray(np.ndarray):
-    def get(self, out=None):
+    def get(self, out=None, blocking=True):
         return np.array(self)
 
 
@@ -69,10 +70,12 @@ class FakeFunction:
 
 
 def install_fake_cupy():
-    device = SimpleNamespace(compute_capability=CAPABILITY, mem_info=(40 << 30, 40 << 30))
+    device = MagicMock(compute_capability=CAPABILITY, mem_info=(40 << 30, 40 << 30))
+    cuda = MagicMock(Device=lambda index=0: device)
+    cuda.runtime.CUDARuntimeError = cuda.driver.CUDADriverError = OSError
     sys.modules["cupyx"] = SimpleNamespace(empty_pinned=np.empty)
     sys.modules["cupy"] = SimpleNamespace(
-        cuda=SimpleNamespace(Device=lambda: device),
+        cuda=cuda,
         get_default_memory_pool=lambda: SimpleNamespace(free_bytes=lambda: 0),
         empty=new_array,
         zeros=new_array,

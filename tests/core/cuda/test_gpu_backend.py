@@ -160,6 +160,37 @@ def test_batches_shrink_when_memory_runs_out():
     assert backend.map(random_rows(4, 4), work) == [[0, 1]]
 
 
+def test_resident_matrices_give_way_to_a_long_row_and_to_another_format(runtime, monkeypatch):
+    def work(ops, batch, part):
+        if not backend.is_streaming:
+            raise MemoryError
+        return part
+
+    matrices = open_model(TINY / "bert").transformer.matrices
+    in_float32 = 4 * sum(matrix.size for matrix in matrices)
+    monkeypatch.setattr(runtime, "free_bytes", lambda: 2 * in_float32)
+    backend = opened(CudaBackend, "bert", "high")
+    backend.use([Arithmetic("exact")])
+    assert not backend.is_streaming
+    assert backend.map(random_rows(30), work) == [slice(0, 1)]
+
+
+def test_threads_give_whole_batches_in_turn(runtime):
+    given = []
+
+    def work(ops, batch, part):
+        for _ in range(3):
+            given.append(part.start)
+            time.sleep(0.002)
+        ops.runtime.download(ops.runtime.zeros((1,), np.float32))
+
+    backend = opened(CudaBackend, "bert")
+    backend._batcher = Batcher(5)
+    backend.map(random_rows(*[5] * 6), work)
+    assert sorted(given[::3]) == list(range(6))
+    assert given == np.repeat(given[::3], 3).tolist()
+
+
 def test_a_long_row_runs_alone_and_batches_grow_back():
     running = []
     company_of_long_rows = []

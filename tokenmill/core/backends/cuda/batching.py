@@ -26,6 +26,10 @@ _FEWEST_TOKENS = 1 << 13
 _REGROWTH = 1.1  # after each call: another process may have held the memory only for a while
 
 
+class RowTooLongError(JobError):
+    """Memory ran out while one row had the GPU to itself."""
+
+
 def batch_tokens(model: Transformer, room: int) -> int:
     """As many as fill the GPU, or as fit in that many bytes."""
     experts_used = max(layer.feed_forward.used for layer in model.layers)
@@ -56,7 +60,7 @@ class Batcher:
                 results = self._run_batches(sequences, compute, tokens, alone=longest > tokens)
             except MemoryError:
                 if longest > tokens:
-                    raise JobError(
+                    raise RowTooLongError(
                         f"A row of {longest:,} tokens does not fit in the GPU's free memory; lower "
                         "the limit on tokens, or use a GPU with more free memory."
                     ) from None

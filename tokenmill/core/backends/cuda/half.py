@@ -1,9 +1,9 @@
 """Keep float16 activations from overflowing, whatever the input.
 
 A norm's result has a bounded length. That bounds its products with a matrix, and so all that
-follows up to the residual stream, which is float32. Each such array is stored divided by a power of
-two that brings its bound within float16's range. Bounds come from the weights alone, so they cost
-nothing while a model runs, and no row affects another.
+follows up to the next residual sum, which is float32. Each such array is stored divided by a power
+of two that brings its bound within float16's range. Bounds come from the weights alone, so they
+cost nothing while a model runs, and no row affects another.
 """
 
 import math

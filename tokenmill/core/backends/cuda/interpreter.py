@@ -15,7 +15,8 @@ _RUNNING = threading.Lock()  # the interpreter keeps its state in globals
 
 
 class Interpreter(Runtime):
-    capability = 80
+    def __init__(self) -> None:
+        super().__init__(capability=80)
 
     def free_bytes(self) -> int:
         return machine.memory()
@@ -30,6 +31,7 @@ class Interpreter(Runtime):
         return values.copy()
 
     def download(self, array: Array) -> np.ndarray:
+        self._wait(lambda: None)  # as a GPU would
         return array.copy()
 
     def launch(self, kernel: Kernel, grid: Grid, *arguments: Any, **constants: Any) -> None:

@@ -36,6 +36,7 @@ class MatrixSource:
             order = order.reshape(-1, 2, BLOCK // 2).swapaxes(1, 2).ravel()
         self.bias = matrix.bias[order].astype(np.float32)
         self._sources = matrix.rows_by_tensor(matrix.rows[order])
+        self._has_padding = bool((matrix.rows < 0).any())
         self._bounds: dict[Norm, float] = {}
         # Zero times NaN or infinity is NaN.
         if not np.isfinite(self.applied_to(np.zeros(matrix.inputs))).all():
@@ -45,9 +46,10 @@ class MatrixSource:
         """The outputs of each panel, and their weights as float32 [output, input]."""
         runtime = self.copies.runtime
         columns = self.copies.of_optional(self.matrix.columns)
+        allocate = runtime.zeros if self._has_padding else runtime.empty
         for first in range(0, len(self.bias), PANEL_OUTPUTS):
             outputs = slice(first, min(first + PANEL_OUTPUTS, len(self.bias)))
-            weights = runtime.zeros((outputs.stop - first, self.matrix.inputs), np.float32)
+            weights = allocate((outputs.stop - first, self.matrix.inputs), np.float32)
             for tensor, sources in zip(self.matrix.tensors, self._sources, strict=True):
                 raw = self.copies.of_tensor(tensor)
                 unpack_rows(runtime, raw, self.copies.of_array(sources)[outputs], weights, columns)
@@ -101,12 +103,11 @@ class PackedMatrix:
         self._weight_channels = self._runtime.upload(channels)
         self._bias = self._runtime.upload(bias)
 
-    @property
-    def is_resident(self) -> bool:
-        return self._resident is not None
-
     def reside(self) -> None:
         self._resident = list(self._pack())
+
+    def evict(self) -> None:
+        self._resident = None
 
     def panels(self) -> Iterable[Panel]:
         return self._resident or self._pack()

@@ -1,6 +1,9 @@
 """What holds arrays and starts kernels: a GPU, or Triton's interpreter."""
 
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +38,40 @@ def triton_type(argument: Array | int | float) -> str:
 
 
 class Runtime(ABC):
-    """Work runs in the order that it was given, from any thread. No memory raises MemoryError."""
+    """Work runs in the order that it was given, from any thread.
 
-    capability: int  # 90 for sm_90
+    Running out of memory raises MemoryError.
+    """
+
+    def __init__(self, capability: int) -> None:
+        self.capability = capability  # 90 for sm_90
+        self._turn = threading.Lock()
+        self._thread_in_turn: int | None = None
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """Threads take turns to give work, and each passes its turn on while it waits for results.
+
+        Two batches whose kernels alternated would end together, and leave the GPU idle.
+        """
+        with self._turn:
+            self._thread_in_turn = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._thread_in_turn = None
+
+    def _wait(self, wait: Callable[[], object]) -> None:
+        if self._thread_in_turn != threading.get_ident():
+            wait()
+            return
+        self._thread_in_turn = None
+        self._turn.release()
+        try:
+            wait()
+        finally:
+            self._turn.acquire()
+            self._thread_in_turn = threading.get_ident()
 
     @abstractmethod
     def free_bytes(self) -> int: ...

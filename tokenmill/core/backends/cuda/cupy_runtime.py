@@ -6,6 +6,8 @@ All threads use the default stream, which keeps their work and the reuse of memo
 
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cupy
@@ -20,6 +22,7 @@ from tokenmill.core.backends.cuda.runtime import Array, Grid, Kernel, Runtime, t
 _MOST_PINNED_BYTES = 64 << 20
 # Triton gives every kernel two more parameters, for scratch memory that these do not use.
 _NO_SCRATCH = (np.uint64(0), np.uint64(0))
+_OUT_OF_MEMORY = 2  # as a status of the runtime, and of the driver
 
 
 class _Loaded(NamedTuple):
@@ -27,23 +30,40 @@ class _Loaded(NamedTuple):
     shared_bytes: int
 
 
-class Gpu(Runtime):
+@contextmanager
+def _on_first_gpu() -> Iterator[None]:
+    """Whatever device and stream the calling program has chosen for this thread."""
+    with cupy.cuda.Device(0), cupy.cuda.Stream.null:
+        try:
+            yield
+        except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            # The driver itself needs some, as when it loads a kernel, and the pool may hold it all.
+            cupy.get_default_memory_pool().free_all_blocks()
+            raise MemoryError(str(error)) from None
+
+
+class CupyRuntime(Runtime):
     def __init__(self) -> None:
-        self._device = cupy.cuda.Device()
-        self.capability = int(self._device.compute_capability)
+        super().__init__(int(cupy.cuda.Device(0).compute_capability))
         self._loaded: dict[tuple[str, Variant], _Loaded] = {}
         self._loading = threading.Lock()
 
+    @_on_first_gpu()
     def free_bytes(self) -> int:
-        unallocated, _ = self._device.mem_info
+        unallocated, _ = cupy.cuda.Device().mem_info
         return unallocated + cupy.get_default_memory_pool().free_bytes()
 
+    @_on_first_gpu()
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return cupy.empty(shape, dtype)
 
+    @_on_first_gpu()
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return cupy.zeros(shape, dtype)
 
+    @_on_first_gpu()
     def upload(self, values: np.ndarray) -> Array:
         if values.nbytes <= _MOST_PINNED_BYTES:
             return cupy.asarray(values, order="C")
@@ -51,11 +71,16 @@ class Gpu(Runtime):
         array.set(values)
         return array
 
+    @_on_first_gpu()
     def download(self, array: Array) -> np.ndarray:
-        if array.nbytes <= _MOST_PINNED_BYTES:
-            return array.get(out=cupyx.empty_pinned(array.shape, array.dtype))
-        return array.get()
+        if array.nbytes > _MOST_PINNED_BYTES:
+            return array.get()
+        values = array.get(out=cupyx.empty_pinned(array.shape, array.dtype), blocking=False)
+        copied = cupy.cuda.Stream.null.record()
+        self._wait(copied.synchronize)  # and not for what other threads add meanwhile
+        return values
 
+    @_on_first_gpu()
     def launch(self, kernel: Kernel, grid: Grid, *arguments: Any, **constants: Any) -> None:
         if grid.programs == 0:
             return
