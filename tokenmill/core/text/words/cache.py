@@ -4,7 +4,6 @@ import string
 import threading
 import unicodedata
 from functools import cache as memoize
-from itertools import pairwise
 
 import numpy as np
 
@@ -59,16 +58,15 @@ class WordCache:
 
     def _learn(self, words: Ragged) -> Ragged:
         """The tokens of words that the table lacks, some of which may be equal."""
-        data = words.values.tobytes()
-        numbers: dict[bytes, int] = {}
-        copies = []
-        for start, end in pairwise(words.offsets.tolist()):
-            copies.append(numbers.setdefault(data[start:end], len(numbers)))
-        distinct = Ragged.of_bytes(list(numbers))
-        tokens = self._encoder.encode(list(numbers))
+        slots = np.full(2 << len(words).bit_length(), -1, np.int64)
+        firsts = np.empty(len(words), np.int64)
+        kernels.find_firsts(words.values, words.offsets, slots, firsts)
+        originals, copies = np.unique(firsts, return_inverse=True)
+        distinct = words.take(originals)
+        tokens = self._encoder.encode(distinct)
         (short,) = (distinct.lengths <= _LONGEST_WORD).nonzero()
         self._remember(distinct.take(short), tokens.take(short))
-        return tokens.take(np.array(copies, np.int64))
+        return tokens.take(copies)
 
     def _remember(self, words: Ragged, tokens: Ragged) -> None:
         with self._lock:

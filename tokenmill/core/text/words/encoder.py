@@ -1,6 +1,7 @@
 """Have the tokenizer split words that are new. It is twice as fast with many in one text."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,9 +25,11 @@ class WordEncoder:
         self._flags = flags
         self._can_join = len(self._separator) > 0 and flags[ord(_BAR)] & kernels.ENDS_WORD != 0
 
-    def encode(self, utf8: Sequence[bytes]) -> Ragged:
+    def encode(self, utf8: Ragged) -> Ragged:
         """The tokens that each word has in its text."""
-        words = [word.decode(errors="surrogateescape") for word in utf8]
+        data = utf8.values.tobytes()
+        bounds = pairwise(utf8.offsets.tolist())
+        words = [data[start:end].decode(errors="surrogateescape") for start, end in bounds]
         joined = self._that_can_be_joined(words)
         together = self._together([words[index] for index in joined.tolist()])
         if together is None:

@@ -116,6 +116,27 @@ def find_entries(
 
 
 @_kernel
+def find_firsts(
+    data: np.ndarray, starts: np.ndarray, slots: np.ndarray, firsts: np.ndarray
+) -> None:
+    """firsts[w] = the first word that equals word w. `slots` starts as -1, a power of two times."""
+    mask = len(slots) - 1
+    for w in range(len(firsts)):
+        length = starts[w + 1] - starts[w]
+        home = _hash(data, starts[w], starts[w + 1])
+        firsts[w] = w
+        for probe in range(_MOST_PROBES):
+            other = slots[(home + probe) & mask]
+            if other < 0:
+                slots[(home + probe) & mask] = w
+                break
+            has_length = starts[other + 1] - starts[other] == length
+            if has_length and _are_equal(data, starts[w], data, starts[other], length):
+                firsts[w] = other
+                break
+
+
+@_kernel
 def fill_slots(
     known: np.ndarray, known_starts: np.ndarray, first: int, stop: int, slots: np.ndarray
 ) -> None:
