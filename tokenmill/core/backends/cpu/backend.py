@@ -21,7 +21,6 @@ from tokenmill.core.models.batch import Batch, Sequences
 # Smaller and larger batches are no faster.
 _BATCH_TOKENS = 512
 _STREAMED_BATCH_TOKENS = 1024
-_FEWEST_BATCH_TOKENS = 64
 # A very narrow model gets as many tokens as make this many activations, to repay Python's calls.
 _BATCH_ACTIVATIONS = 384 * 512
 # A very cheap one is given this many multiplications at once, up to that many tokens.
@@ -38,8 +37,7 @@ class CpuBackend(Backend):
         self._local = threading.local()
         self._loading = threading.Lock()
         super().__init__(models, arithmetic, threads)
-        width = max(model.width for model in self.transformers)
-        self._batch_tokens = max(_BATCH_TOKENS, _BATCH_ACTIVATIONS // width)
+        self._width = max(model.width for model in self.transformers)
         products = sum(model.products_per_token for model in self.transformers)
         self.tokens_at_once = min(_PRODUCTS_AT_ONCE // max(1, products), _MOST_TOKENS_AT_ONCE)
 
@@ -107,10 +105,11 @@ class CpuBackend(Backend):
 
     def _partition(self, sequences: Sequences) -> list[slice]:
         """Batches of equal tokens, as many for each thread, so that the threads end together."""
-        ideal = _STREAMED_BATCH_TOKENS if self.is_streaming else self._batch_tokens
+        usual = _STREAMED_BATCH_TOKENS if self.is_streaming else _BATCH_TOKENS
+        ideal = max(usual, _BATCH_ACTIVATIONS // self._width)
         total = len(sequences.ids)
         batches_for_each_thread = max(1, round(total / (ideal * self.threads)))
-        size = max(total / (batches_for_each_thread * self.threads), _FEWEST_BATCH_TOKENS)
+        size = max(total / (batches_for_each_thread * self.threads), usual / 8)
         if total <= size:
             return [slice(0, len(sequences))]
 

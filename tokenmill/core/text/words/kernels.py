@@ -119,7 +119,7 @@ def find_entries(
 def find_firsts(
     data: np.ndarray, starts: np.ndarray, slots: np.ndarray, firsts: np.ndarray
 ) -> None:
-    """firsts[w] = the first word that equals word w. `slots` starts as -1, a power of two times."""
+    """firsts[w] = the first word that equals word w. `slots` is scratch, filled with -1."""
     mask = len(slots) - 1
     for w in range(len(firsts)):
         length = starts[w + 1] - starts[w]
