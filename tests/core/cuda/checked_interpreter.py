@@ -4,11 +4,17 @@ import threading
 from dataclasses import replace
 
 import numpy as np
-from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 from tokenmill.core.backends.cuda.compiler import ALIGNED_TYPES
 from tokenmill.core.backends.cuda.interpreter import Interpreter
 from tokenmill.core.backends.cuda.runtime import triton_type
+
+
+def _dot_in_float64(builder, a, b, sums, *options):
+    """In float32, NumPy would round a row by its place in the tile."""
+    total = np.matmul(a.data, b.data, dtype=np.float64) + sums.data
+    return TensorHandle(total.astype(sums.data.dtype), sums.dtype.scalar)
 
 
 class CheckedInterpreter(Interpreter):
@@ -32,6 +38,7 @@ class CheckedInterpreter(Interpreter):
         # Its slow check of each integer operation asserts nothing unless debugging.
         options = replace(interpreter_builder.options, sanitize_overflow=False)
         monkeypatch.setattr(interpreter_builder, "options", options)
+        monkeypatch.setattr(InterpreterBuilder, "create_dot", _dot_in_float64)
         monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
         monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
 

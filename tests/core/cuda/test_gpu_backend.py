@@ -240,16 +240,25 @@ def test_the_python_api_gives_what_sentence_transformers_does():
     np.testing.assert_allclose(found, expected("bert")["vectors"], atol=2e-5)
 
 
-@pytest.mark.gpu  # the interpreter's sums are NumPy's, whose order may depend on a row's place
-@pytest.mark.parametrize("precision", ["exact", "high", "fast"])
-@pytest.mark.parametrize("name", MODELS)
-def test_a_rows_bits_do_not_depend_on_its_batch(name, precision):
-    backend = opened(CudaBackend, name, precision)
-    longest = min(200, backend.transformers[0].context_length)
-    sequences = random_rows(*np.random.default_rng(1).integers(2, longest, 60))
+def assert_same_bits_alone(backend, sequences):
     alone = [sequences[row : row + 1] for row in range(len(sequences))]
     measures = [lambda rows: hidden_states(backend, rows)]
     if backend.transformers[0].output:
         measures.append(lambda rows: measure_windows(backend, rows.tokens, rows.lengths - 1))
     for measure in measures:
         np.testing.assert_array_equal(np.concatenate(list(map(measure, alone))), measure(sequences))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "nomic-bert-moe"])
+def test_no_tile_or_scale_is_chosen_by_the_batch(name):
+    assert_same_bits_alone(opened(CudaBackend, name), random_rows(7, 35))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["exact", "high", "fast"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_rows_bits_do_not_depend_on_its_batch(name, precision):
+    backend = opened(CudaBackend, name, precision)
+    longest = min(200, backend.transformers[0].context_length)
+    lengths = np.random.default_rng(1).integers(2, longest, 60)
+    assert_same_bits_alone(backend, random_rows(*lengths))
