@@ -11,6 +11,7 @@ from support import BERT, LLAMA, ROOT, TINY, cli, cli_json, read, texts, write_l
 
 import tokenmill
 from tokenmill import JobError, RequestError
+from tokenmill.core.backends.cpu.kernels import target
 from tokenmill.core.backends.reference import ReferenceOps
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.models.batch import Batch
@@ -216,7 +217,7 @@ def test_a_job_is_resumed_and_extended_on_another_device(
     assert f"at {asked} precision, and goes on with {second} at {later}" in capsys.readouterr().err
     assert (summary.shards_reused, summary.devices) == (2, {first: 2, second: 2})
     assert summary.precision == asked
-    kept = tokenmill.load(BERT, precision=asked).embed(rows[:20])
+    kept = tokenmill.load(BERT, precision=asked, device=first).embed(rows[:20])
     added = tokenmill.load(BERT, precision=later).embed(rows[20:])
     assert read(out)["embedding"].to_pylist() == [*kept.tolist(), *added.tolist()]
     assert tokenmill.embed(corpus, BERT, out, device=first, **options).shards_reused == 4
@@ -286,5 +287,6 @@ def test_a_driver_without_a_gpu_leaves_the_check_and_the_report_to_workers(
     assert [facts["gpu"] for facts in log.events("choose")] == ["3"]
     assert [(facts["gpu"], facts["threads"]) for facts in log.events("open")] == [("3", 3)]
     assert "<span" in (tmp_path / "report.html").read_text()
+    monkeypatch.setattr(target, "NARROW_IS_FASTER", False)  # a GPU has no narrow codes
     right = tokenmill.perplexity(corpus, LLAMA, precision="fast", text_unit="line")
     assert read(tmp_path / "out") == right.table
