@@ -10,12 +10,14 @@ import pytest
 from support import (
     INPUTS,
     TINY,
+    cli,
     contents,
     cosines,
     edited,
     expected,
     with_every_expert_used,
     write_gguf,
+    write_lines,
 )
 
 import tokenmill
@@ -238,6 +240,14 @@ def test_the_python_api_gives_what_sentence_transformers_does():
     model = tokenmill.load(TINY / "bert", device="cuda", precision="exact", max_tokens=32)
     found = model.embed(INPUTS["texts"])
     np.testing.assert_allclose(found, expected("bert")["vectors"], atol=2e-5)
+
+
+def test_the_command_ends_with_its_summary(tmp_path):
+    corpus = write_lines(tmp_path / "a.txt", ["the ferry left"])
+    done = cli("embed", corpus, "-m", TINY / "bert", "-o", tmp_path / "out", "--device", "cuda")
+    assert done.returncode == 0, done.stderr
+    assert "1 on cuda" in done.stdout + done.stderr
+    assert "leak" not in done.stderr
 
 
 def assert_same_bits_alone(backend, sequences):

@@ -1,5 +1,7 @@
 """Run models on one GPU: load their weights, and share its memory between weights and batches."""
 
+import atexit
+import gc
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +25,9 @@ from tokenmill.core.models.batch import Batch, Sequences
 _BATCHES_AT_ONCE = 8  # so that the start and the end of a call, which overlap less, are small
 # By estimate, a narrower model would spend more on rounding to 8 bits than its products save.
 _NARROWEST_FOR_BYTES = 768
+
+# The command freezes its objects, and at exit Triton would then list its own as leaks.
+atexit.register(gc.unfreeze)
 
 
 @memoize
