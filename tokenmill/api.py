@@ -31,7 +31,7 @@ class Summary(dict[str, Any]):
         """All results, in memory."""
         import pyarrow as pa
 
-        from tokenmill.io.output.store import read_parquet
+        from tokenmill.io.output.parquet import read_parquet
 
         store = self.__dict__.get("store")
         if not store or store.output.name.lower().endswith((".npy", ".jsonl")):

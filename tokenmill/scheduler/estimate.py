@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.backends.cuda.devices import has_gpu
-from tokenmill.io.output.store import parquet_writer
+from tokenmill.io.output.parquet import parquet_writer
 from tokenmill.io.source.corpus import Piece, Slice, Source, encode_schema
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.pieces import read_pieces

@@ -10,7 +10,7 @@ from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
 from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import FORMAT_VERSION, Manifest, StoredModel
-from tokenmill.io.output.store import parquet_writer
+from tokenmill.io.output.parquet import parquet_writer
 from tokenmill.io.source.corpus import Source, decode_schema
 from tokenmill.io.source.reading import match_column
 from tokenmill.io.source.schemas import common_type, unify

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import JobError
-from tokenmill.io.output.store import parquet_writer
+from tokenmill.io.output.parquet import parquet_writer
 from tokenmill.io.python_values import python_values
 
 

@@ -6,14 +6,13 @@ manifest and parts lie in a subfolder, and move up only when all of them are the
 
 import copy
 import json
-import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,9 +24,9 @@ from tokenmill.io.location import TEMPORARY_NAME, Location
 from tokenmill.io.output import lock
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.parquet import parquet_writer, write_tables
 from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.stored_json import from_json, to_json
-from tokenmill.system.overlap import overlapped
 
 SINGLE_FILES = (".parquet", ".jsonl", ".npy")
 OVERWRITE = "overwrite"
@@ -45,8 +44,6 @@ _STAGED = re.compile(
 _OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _RECEIPT_KEY = b"tokenmill"
 _PARTS_AT_ONCE = 256
-_BYTES_WORTH_A_SYNC = 4 << 20
-_VALUES_WRITTEN_AT_ONCE = 1 << 16  # Arrow's default of 1,024 takes half as long again for vectors
 
 
 class FoundPart(NamedTuple):
@@ -279,7 +276,7 @@ class Store:
         """With `overlap`, another thread writes each table while the next is made."""
         with self.part(index).committing() as file:
             with parquet_writer(file, schema) as writer:
-                _write_tables(writer, tables, file if self.folder.is_local else None, overlap)
+                write_tables(writer, tables, file if self.folder.is_local else None, overlap)
                 writer.add_key_value_metadata(
                     {_RECEIPT_KEY: to_json(receipt()), checksum.PARQUET_KEY: checksum.BLANK}
                 )
@@ -333,24 +330,6 @@ class Store:
             self.staging.delete()
 
 
-def _write_tables(
-    writer: pq.ParquetWriter, tables: Iterable[pa.Table], synced: IO[bytes] | None, overlap: bool
-) -> None:
-    """The disk takes each large table of `synced` while the next is made, so commits wait less."""
-
-    def write(table: pa.Table) -> int:
-        writer.write_table(table)
-        return int(table.nbytes)
-
-    def sync(size: int) -> None:
-        if synced and size > _BYTES_WORTH_A_SYNC:
-            os.fsync(synced.fileno())
-
-    with closing(overlapped(write, tables, threads=1 if overlap else 0)) as sizes:
-        for _ in overlapped(sync, sizes, threads=1):
-            pass
-
-
 def _read_receipt(file: pa.NativeFile) -> Receipt | None:
     try:
         return from_json(pq.read_metadata(file).metadata[_RECEIPT_KEY], Receipt)
@@ -381,25 +360,3 @@ def _read(location: Location) -> bytes | None:
 def _write_if_changed(location: Location, data: bytes) -> None:
     if _read(location) != data:
         location.write(data)
-
-
-def read_parquet(location: Location) -> pa.Table:
-    with location.open() as file:
-        table = pq.ParquetFile(file, pre_buffer=False).read(use_threads=False)
-    return table.replace_schema_metadata()
-
-
-def parquet_writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
-    """Vectors neither repeat nor compress, and trying costs more than all the rest of writing."""
-    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
-    # A value is copied several times to find a minimum and a maximum, and a text can be huge.
-    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    short = [name for name in flat if schema.field(name).type not in texts]
-    return pq.ParquetWriter(
-        file,
-        schema,
-        compression=dict.fromkeys(flat, "snappy") or "none",
-        use_dictionary=["_file", "_error"],
-        write_statistics=[*short, "_file", "_error"],
-        write_batch_size=_VALUES_WRITTEN_AT_ONCE,
-    )
