@@ -9,11 +9,14 @@ Everything here runs on the event loop, except the steps.
 
 import asyncio
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+
+from tokenmill.core.ragged import runs_within
 from tokenmill.server.errors import HttpError
 from tokenmill.server.metrics import Metrics
 
@@ -75,7 +78,8 @@ class Queue:
         request = _Request(step, asyncio.get_running_loop().create_future())
         heap = self._waiting.setdefault(step, [])
         stamp = self._clock
-        for part in _cut(tokens, self.pass_tokens):
+        parts = list(runs_within(np.array(tokens), self.pass_tokens))
+        for part in parts or [slice(0, 0)]:  # without rows, the step still gives its empty result
             own_tokens = sum(tokens[part])
             stamp += own_tokens
             heapq.heappush(heap, _Slice(stamp, request, request.slices, rows[part], own_tokens))
@@ -163,19 +167,6 @@ class Queue:
 
 def _tokens_of(slices: list[_Slice]) -> int:
     return sum(part.tokens for part in slices)
-
-
-def _cut(tokens: Sequence[int], budget: int) -> Iterator[slice]:
-    """Runs of rows within the budget. A row that is over it stands alone."""
-    start = 0
-    taken = 0
-    for row, own in enumerate(tokens):
-        if row > start and taken + own > budget:
-            yield slice(start, row)
-            start = row
-            taken = 0
-        taken += own
-    yield slice(start, len(tokens))
 
 
 def _outcomes(slices: list[_Slice]) -> list[Any]:

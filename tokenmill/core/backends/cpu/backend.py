@@ -76,7 +76,7 @@ class CpuBackend(Backend):
 
     def _map(self, sequences: Sequences, work: Work[Result], bits: Bits) -> list[Result]:
         packed = self._packed_with(bits)
-        is_exact = bits is Bits.FLOAT or self.arithmetic.precision == "exact"
+        is_exact = self.arithmetic.for_rows_with(bits).precision == "exact"
         attention_format = np.float32 if is_exact else np.int16
 
         def run(part: slice, with_helpers: bool = False) -> Result:

@@ -39,6 +39,13 @@ class Logits(NamedTuple):
         terms = self.terms[:, first_row:end].copy()
         self.packed.multiply(codes, terms, blocks, scratch, sink, out, softcap=self.softcap)
 
+    def compute_slice(self, block: int, first_row: int, out: np.ndarray, scratch: Scratch) -> None:
+        """Fill `out` with the logits of one slice of the vocabulary, from that block."""
+        blocks = range(block, block + _SLICE_BLOCKS)
+        if blocks.stop > self.packed.blocks:  # past the vocabulary's end
+            out[:] = LOWEST
+        self.compute(blocks, first_row, linear.LOGITS, out, scratch)
+
 
 def _log_sum_exp(maxima: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Join the lanes of a running softmax, in float64."""
@@ -70,10 +77,7 @@ def top_tokens(team: Team, logits: Logits, targets: np.ndarray) -> np.ndarray:
 
     def fold_slice(rows: np.ndarray, block: int, scratch: Scratch) -> None:
         out = scratch.get("base logits", len(rows), _SLICE_WIDTH)
-        blocks = range(block, block + _SLICE_BLOCKS)
-        if blocks.stop > logits.packed.blocks:  # past the vocabulary's end
-            out[:] = LOWEST
-        logits.compute(blocks, rows[0], linear.LOGITS, out, scratch)
+        logits.compute_slice(block, rows[0], out, scratch)
         best_columns = out.argmax(axis=1)
         best = out[np.arange(len(rows)), best_columns]
         is_higher = best > top_logits[rows]
@@ -121,13 +125,10 @@ class _Comparison:
     def _fold_slice(self, rows: slice, block: int, scratch: Scratch) -> None:
         columns = self._targets[rows] - block * BLOCK
         hits = np.flatnonzero((columns >= 0) & (columns < _SLICE_WIDTH))
-        blocks = range(block, block + _SLICE_BLOCKS)
 
         def compute(model: int, buffer: str) -> np.ndarray:
             out = scratch.get(buffer, len(columns), _SLICE_WIDTH)
-            if blocks.stop > self._models[model].packed.blocks:  # past the vocabulary's end
-                out[:] = LOWEST
-            self._models[model].compute(blocks, rows.start, linear.LOGITS, out, scratch)
+            self._models[model].compute_slice(block, rows.start, out, scratch)
             self._target_logits[model, rows.start + hits] = out[hits, columns[hits]]
             return out
 

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
-import numpy as np
-
 from tokenmill.core.backends.base import Result
 from tokenmill.core.backends.cuda.packing import PANEL_OUTPUTS
 from tokenmill.core.models.batch import Sequences
 from tokenmill.core.models.transformer import Transformer
+from tokenmill.core.ragged import runs_within
 from tokenmill.errors import JobError
 
 logger = logging.getLogger(__name__)
@@ -75,7 +74,8 @@ class Batcher:
     ) -> list[Result]:
         """With `alone`, no other batch uses memory while one of these does."""
         run_batch = partial(self._run_batch, compute, _IN_FLIGHT if alone else 1)
-        futures = [self._pool.submit(run_batch, part) for part in _partition(sequences, tokens)]
+        parts = runs_within(sequences.lengths, tokens)
+        futures = [self._pool.submit(run_batch, part) for part in parts]
         try:
             return [future.result() for future in futures]
         finally:  # after a failure, no batch may go on holding memory
@@ -94,16 +94,3 @@ class Batcher:
             raise
         finally:
             self._places.release(places)
-
-
-def _partition(sequences: Sequences, tokens: int) -> list[slice]:
-    """Batches of at most that many tokens. A longer sequence is a batch by itself."""
-    parts = []
-    start = 0
-    while start < len(sequences):
-        end_of_batch = sequences.offsets[start] + tokens
-        stop = int(np.searchsorted(sequences.offsets, end_of_batch, "right")) - 1
-        stop = max(stop, start + 1)
-        parts.append(slice(start, stop))
-        start = stop
-    return parts
