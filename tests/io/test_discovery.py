@@ -9,6 +9,7 @@ from support import BERT
 
 import tokenmill
 from tokenmill import RequestError
+from tokenmill.io.source.discovery import find_inputs
 
 
 def write(root, *names):
@@ -80,3 +81,10 @@ def test_odd_names(tmp_path):
     rows = ["set [1]/a.txt", "set [1]/caf\\udce9.txt"]
     assert found(tmp_path, f"{tmp_path}/set [1]/*.txt") == (rows, [])
     assert found(tmp_path, tmp_path / "set [1]") == (rows, [])
+
+
+def test_each_argument_has_the_folder_that_it_searches(tmp_path):
+    write(tmp_path, "a/x.txt", "b/c/y.txt", "d/e/z.txt")
+    inputs = find_inputs([tmp_path / "a/x.txt", tmp_path / "b", f"{tmp_path}/d/*/z*"], [])
+    assert inputs.folders == [f"{tmp_path}/{name}" for name in "abd"]
+    assert inputs.files[0].status_changed == (tmp_path / "a/x.txt").stat().st_ctime_ns

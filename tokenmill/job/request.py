@@ -38,6 +38,7 @@ class Request:
     files: list[InputFile]
     options: Options
     skipped: dict[str, str]  # files that were left out, with the reason
+    folders: list[str]  # that the arguments search, one each; none for rows in memory
 
     @property
     def threads(self) -> int:
@@ -102,7 +103,7 @@ def make_request(
     if inputs.skipped:
         name, reason = min(inputs.skipped.items())
         progress.note(f"Leaving out {len(inputs.skipped):,} file(s), such as {name} ({reason}).")
-    return Request(job, origins, models, files, options, inputs.skipped)
+    return Request(job, origins, models, files, options, inputs.skipped, inputs.folders)
 
 
 def _check_required(task: str, options: Options) -> None:

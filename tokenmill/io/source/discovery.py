@@ -32,6 +32,8 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 class Inputs:
     files: list[InputFile] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by name
+    # The folder that each argument searches: itself, a file's parent, or a glob's fixed prefix.
+    folders: list[str] = field(default_factory=list)
 
 
 def find_inputs(
@@ -53,6 +55,7 @@ def find_inputs(
         except OSError as error:
             raise RequestError(f"Cannot read the input {location}: {error}") from None
         found.skipped |= inputs.skipped
+        found.folders += inputs.folders
         # Of several names for one file, prefer the one that passes through no link.
         for file in sorted(inputs.files, key=_is_linked):
             assert file.location
@@ -86,7 +89,7 @@ def _expand(location: Location, written: Sequence[str], any_name: bool) -> Input
         raise RequestError(f"The input {location} is inside the output.")
     info = location.info()
     if info.type == fs.FileType.File:
-        return Inputs([_input_file(location, info, 0)])
+        return Inputs([_input_file(location, info, 0)], folders=[location.parent.name])
     if info.type == fs.FileType.Unknown:
         raise RequestError(f"The input {location} is a pipe or a device; save it to a file first.")
     root = location
@@ -111,7 +114,7 @@ def _search(root: Location, pattern: list[str], written: Sequence[str], any_name
     listing = _listing(root, pattern)
     # A pattern such as */README.md asks for what is otherwise left out.
     rules = {why: rule for why, rule in _NOT_DATA.items() if not rule.search("/".join(pattern))}
-    found = Inputs()
+    found = Inputs(folders=[root.name])
     outputs = []
     for name, info in sorted(listing.items()):
         parts = name.split("/")
@@ -207,4 +210,5 @@ def _input_file(location: Location, info: fs.FileInfo, depth: int) -> InputFile:
         elif height >= depth:
             break
     columns = tuple(reversed(partition.items()))
-    return InputFile(location, info.size, info.mtime_ns or 0, partition=columns)
+    status_changed = os.stat(location.path).st_ctime_ns if location.is_local else 0
+    return InputFile(location, info.size, info.mtime_ns or 0, None, columns, status_changed)

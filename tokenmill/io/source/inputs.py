@@ -31,6 +31,8 @@ class InputFile:
     modified: int  # in nanoseconds
     table: pa.Table | None = field(default=None, repr=False, compare=False)  # instead of a location
     partition: tuple[tuple[str, str | None], ...] = ()  # columns from folders such as lang=en
+    # A local file's st_ctime_ns, and 0 elsewhere. It tells an edit whose time was put back.
+    status_changed: int = 0
 
     @property
     def name(self) -> str:

@@ -54,21 +54,28 @@ def reading_errors(file: InputFile) -> Iterator[None]:
         raise RequestError(f"Cannot read {file.name}: {reason}.") from None
 
 
-def read_pieces(file: InputFile, reading: Reading) -> Iterator[tuple[pa.Table, float]]:
-    """Each piece, with the fraction of the file that has been read so far."""
+def read_pieces(
+    file: InputFile, reading: Reading, row_groups: range | None = None
+) -> Iterator[tuple[pa.Table, float]]:
+    """Each piece, with the fraction that has been read so far.
+
+    Of a Parquet file, `row_groups` reads only those, and the fraction is then of them.
+    """
     with reading_errors(file):
-        for table, fraction in _untidy_pieces(file, reading):
+        for table, fraction in _untidy_pieces(file, reading, row_groups):
             yield tidied(_with_partition(table, file), reading), fraction
 
 
-def _untidy_pieces(file: InputFile, reading: Reading) -> Iterator[tuple[pa.Table, float]]:
+def _untidy_pieces(
+    file: InputFile, reading: Reading, row_groups: range | None
+) -> Iterator[tuple[pa.Table, float]]:
     if file.location is None:
         yield from columnar.read_table(file.table)
         return
     format = format_of(file, reading)
     with file.location.open() as raw:
         if format == "parquet":
-            yield from columnar.read_parquet(raw)
+            yield from columnar.read_parquet(raw, row_groups)
             return
         if format == "arrow":
             tables = columnar.read_arrow(raw)

@@ -32,12 +32,15 @@ def read_arrow(raw: pa.NativeFile) -> Iterator[pa.Table]:
     return _resized(_as_tables(batches), reader.schema)
 
 
-def read_parquet(raw: pa.NativeFile) -> Iterator[tuple[pa.Table, float]]:
+def read_parquet(raw: pa.NativeFile, row_groups: range | None) -> Iterator[tuple[pa.Table, float]]:
     parquet = pq.ParquetFile(raw, buffer_size=PIECE_BYTES, pre_buffer=False)
-    rows = parquet.metadata.num_rows
-    stored_bytes = sum(_row_group_bytes(parquet))
+    if row_groups is None:
+        row_groups = range(parquet.num_row_groups)
+    groups = [parquet.metadata.row_group(index) for index in row_groups]
+    rows = sum(group.num_rows for group in groups)
+    stored_bytes = sum(group.total_byte_size for group in groups)
     batch_rows = min(PIECE_BYTES * rows // (stored_bytes + 1), _MOST_ROWS_DECODED)
-    batches = parquet.iter_batches(max(1, batch_rows), use_threads=False)
+    batches = parquet.iter_batches(max(1, batch_rows), row_groups, use_threads=False)
     return _with_fractions(_resized(_as_tables(batches), parquet.schema_arrow), rows)
 
 
