@@ -3,7 +3,9 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -16,6 +18,7 @@ from tokenmill.job.job import make_job
 from tokenmill.tasks.base import Rows
 from tokenmill.tasks.registry import check_options
 from tokenmill.tasks.results import PARENT
+from tokenmill.tasks.totals import Totals
 
 VALUES = ["An owl sat on a fence.", *texts(5), None, " ".join(texts(12, seed=1))]
 ROWS = Rows(VALUES)
@@ -61,6 +64,39 @@ def test_prepare_tells_each_rows_tokens_and_error(case):
     assert prepared.n_tokens.tolist() == tokens
     assert prepared.errors == errors
     assert errors[6] == "the value is null"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_outline_has_the_results_whole_numbers_and_hidden_columns(case):
+    _, task, rows = make(case)
+    outline = task.outline(task.prepare(rows))
+    assert "backend" not in vars(task)
+    results = task.compute(rows)
+    for field in results.schema:
+        if field.name.startswith("\0"):
+            assert outline.schema.field(field.name) == field
+        if pa.types.is_integer(field.type) or field.name == "_error":
+            assert outline[field.name] == results[field.name]
+
+
+@pytest.mark.parametrize("groups", [None, list("aabbbcde")])
+def test_estimates_from_a_summary_give_that_summary_again(groups):
+    _, task, rows = make("perplexity")
+    task.reading = replace(task.reading, group_column=groups and "group")
+
+    def summary_of(results):
+        totals = Totals()
+        task.count(results, totals, groups)
+        return msgspec.to_builtins(task.summarize(totals, None))
+
+    results = task.compute(rows)
+    before = summary_of(results)
+    blank = replaced(results, "\0squares", [0] * len(results))
+    after = summary_of(task.with_estimates(blank, task.totals_behind(before), groups))
+    assert after["stderr"] == pytest.approx(before["stderr"], rel=1e-9)
+    for name, group in before.get("groups", {}).items():
+        error = after["groups"][name]["stderr"] or 0
+        assert error == pytest.approx(group["stderr"] or 0, rel=1e-9)
 
 
 def test_prepare_loads_no_kernels():

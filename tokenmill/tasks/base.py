@@ -20,6 +20,7 @@ from tokenmill.io.source.reading import Reading
 from tokenmill.tasks.agreement import allowed_error
 from tokenmill.tasks.presentation import Excerpt, Presentation
 from tokenmill.tasks.resolve import Resolved
+from tokenmill.tasks.results import results_table
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.totals import Totals
 
@@ -59,6 +60,8 @@ class Task(ABC):
     based_on: ClassVar[str | None] = None
     # A result column that only a sample of the rows keep, for `summarize`.
     sampled_column: ClassVar[str | None] = None
+    # Whether results that were stored without their hidden columns can be given those again.
+    restores_hidden_columns: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -169,6 +172,24 @@ class Task(ABC):
         raise NotImplementedError
 
     # Checking results that were computed elsewhere, or by another version.
+
+    def outline(self, prepared: Any) -> pa.Table:
+        """Results as `finish` lays them out, without the model. Their floats mean nothing.
+
+        This one does for a task with one result for each row, and no hidden column.
+        """
+        rows = rows_without(prepared.errors, len(prepared.n_tokens))
+        return results_table(rows, {"n_tokens": pa.array(prepared.n_tokens[rows])}, prepared.errors)
+
+    def with_estimates(
+        self, results: pa.Table, totals: Totals, groups: Sequence[str] | None
+    ) -> pa.Table:
+        """Share a job's totals out to the hidden columns that only the model could fill."""
+        return results
+
+    def totals_behind(self, summary: Mapping[str, Any]) -> Totals:
+        """As much of a finished job's totals as `with_estimates` needs."""
+        return Totals()
 
     def fragile_rows(self, prepared: Any) -> list[int]:
         """Those whose tokens earn them more bits than the job's arithmetic names."""

@@ -83,6 +83,7 @@ class CompareLanguageModels(PerplexityTask):
     """A token's measures, for each model, are its NLL, the KL and whether the top token agrees."""
 
     based_on = "perplexity"
+    restores_hidden_columns = False  # its quantiles need each token's KL
 
     @classmethod
     def resolve(cls, models: Sequence[ModelFile], options: Any) -> Resolved:

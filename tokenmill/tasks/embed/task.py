@@ -117,6 +117,13 @@ class EmbedTask(Task):
         columns |= length_columns(embedded)
         return results_table(embedded.rows, columns, embedded.errors)
 
+    def outline(self, prepared: Pieces) -> pa.Table:
+        vectors = len(prepared.rows)
+        if self.settings.pooling == "none":
+            vectors = len(prepared.tokens.values)
+        pooled = np.zeros((vectors, self.settings.dimensions), np.float32)
+        return self.finish(prepared, [pooled] * len(self.models))
+
     def fragile_rows(self, prepared: Pieces) -> list[int]:
         from tokenmill.core.inference.routing import route
 

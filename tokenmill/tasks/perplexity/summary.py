@@ -67,6 +67,15 @@ def standard_error(total: float, squares: float, count: int) -> float | None:
     return math.sqrt(variance / (count - 1))
 
 
+def squares_behind(figures: Mapping[str, Any]) -> float:
+    """The sum of the tokens' squared NLLs that gave a summary's `stderr`."""
+    count = figures["n_scored"]
+    if count <= 1:
+        return float(figures["nll"] ** 2)
+    error = figures["stderr"] / figures["perplexity"]
+    return float(count * (count - 1) * error**2 + figures["nll"] ** 2 / count)
+
+
 def summarize_perplexity(
     settings: ScoreSettings, totals: Totals, by_group: bool
 ) -> PerplexitySummary:

@@ -31,6 +31,7 @@ from tokenmill.tasks.perplexity.summary import (
     bits_per_byte,
     perplexity_of,
     present_perplexity,
+    squares_behind,
     summarize_perplexity,
 )
 from tokenmill.tasks.perplexity.windows import Windows
@@ -169,14 +170,17 @@ class PerplexityTask(Task):
         """[scored token, model, measure] for those of their windows, end to end."""
         from tokenmill.core.inference.scoring import measure_windows
 
-        measures = 1 if len(self.models) == 1 else 3
-        decoded = [np.zeros((0, len(self.models), measures))]
+        decoded = [self._blank_measures(0)]
         # Windows overlap, so only some of them are cut out of their passages at a time.
         for part in runs_within(windows.end - windows.start, _SLICES_DECODED * self.slice_tokens):
             some = windows.selected(part)
             tokens = some.cut(passages.tokens, passages.bos)
             decoded.append(measure_windows(self.backend, tokens, some.n_scored))
         return np.concatenate(decoded)
+
+    def _blank_measures(self, tokens: int) -> np.ndarray:
+        measures = 1 if len(self.models) == 1 else 3
+        return np.zeros((tokens, len(self.models), measures))
 
     def finish(self, prepared: PreparedPassages, outputs: Ragged) -> pa.Table:
         (overflows,) = (~np.isfinite(outputs.values).all(axis=(1, 2))).nonzero()
@@ -243,6 +247,31 @@ class PerplexityTask(Task):
         stop = len(windows.start) * (index + 1) // count
         return self.decode(prepared.passages, windows.selected(slice(start, stop)))
 
+    def outline(self, prepared: PreparedPassages) -> pa.Table:
+        n_scored = prepared.passages.n_scored
+        measures = self._blank_measures(n_scored.sum())
+        return self.finish(prepared, Ragged.with_lengths(measures, n_scored))
+
+    def with_estimates(
+        self, results: pa.Table, totals: Totals, groups: Sequence[str] | None
+    ) -> pa.Table:
+        """Squares go by a row's NLL alone, so that rows with the same text get the same."""
+        ratios: float | list[float] = _squares_per_nat(totals, "")
+        if groups is not None:
+            ratios = [_squares_per_nat(totals, f"group/{group}/") for group in groups]
+        squares = pa.array(numbers(results["nll"]) * ratios, from_pandas=True)  # NaN is null
+        return results.set_column(results.column_names.index(_SQUARES), _SQUARES, squares)
+
+    def totals_behind(self, summary: Mapping[str, Any]) -> Totals:
+        by_prefix = {"": summary}
+        for group, figures in summary.get("groups", {}).items():
+            by_prefix[f"group/{group}/"] = figures
+        totals = Totals()
+        for prefix, figures in by_prefix.items():
+            totals.add_real(prefix + "nll", [figures["nll"]])
+            totals.add_real(prefix + "squares", [squares_behind(figures)])
+        return totals
+
     def fragile_rows(self, prepared: PreparedPassages) -> list[int]:
         from tokenmill.core.inference.routing import route_windows
         from tokenmill.core.inference.scoring import model_inputs
@@ -302,3 +331,8 @@ class PerplexityTask(Task):
             counts = scored >= 0 and (passages.counted is None or passages.counted[scored])
             tokens.append((spelling, float(nlls[scored]) if counts else None))
         return Excerpt(tokens, is_cut=stop < len(ids))
+
+
+def _squares_per_nat(totals: Totals, prefix: str) -> float:
+    nll = totals.real(prefix + "nll")
+    return totals.real(prefix + "squares") / nll if nll else 0.0
