@@ -172,6 +172,7 @@ class _Counter(Progress):
     """Estimates a batch's completed requests from the rows that one of its jobs has computed."""
 
     def __init__(self, store: Store, batch: Batch, earlier_requests: int, requests: int) -> None:
+        super().__init__()
         self._store = store
         self._batch = batch
         self._earlier_requests = earlier_requests
