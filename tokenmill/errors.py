@@ -1,5 +1,7 @@
 """The errors that tokenmill raises. Each message is one sentence: the cause, then the mend."""
 
+from typing import Self
+
 NULL = "the value is null"  # the one row error that --max-errors does not count
 NOT_FINITE = "the model's result is not finite"
 
@@ -8,6 +10,11 @@ class TokenmillError(Exception):
     """Base class of the errors that are reported without a traceback."""
 
     exit_status = 1
+    quoted = ""  # the part of the message that may hold a row's text, which no log may keep
+
+    def quoting(self, text: str) -> Self:
+        self.quoted = text
+        return self
 
 
 class RequestError(TokenmillError, ValueError):
