@@ -89,7 +89,8 @@ def make_request(
     if not models:
         raise RequestError("No model was given.")
     if not options.cluster_address() and options.device != GPU:
-        machine.check_fit(sum(model.size for model in models), options.workers or 1)
+        workers_here = 1 if options.dry_run else options.workers or 1
+        machine.check_fit(sum(model.size for model in models), workers_here)
     task_class = declaration.task_class().variant(models, options)
     reading = task_class.input_columns(_common_reading(options), options)
     _check_file_options(files, reading, options)

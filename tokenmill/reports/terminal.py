@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
-from tokenmill.progress import duration, file_size, printable
+from tokenmill.progress import counted, duration, file_size, printable
 from tokenmill.reports.columns import aligned
 from tokenmill.tasks.presentation import Distribution, Presentation, Table
 from tokenmill.tasks.registry import task_class_of
@@ -146,7 +146,7 @@ def _estimate(summary: Summary) -> Iterator[str]:
         "Nothing was written."
     )
     yield from _input(summary)
-    hardware = f"{summary['gpus']} GPU(s)" if summary["gpus"] else f"{summary['cores']} cores"
+    hardware = f"{summary['gpus']} GPU(s)" if summary["gpus"] else counted(summary["cores"], "core")
     yield from aligned(
         [
             ["Rows", f"{summary['rows']:,}"],
@@ -159,3 +159,11 @@ def _estimate(summary: Summary) -> Iterator[str]:
     )
     if summary["time_is_nominal"]:
         yield "The time is nominal: no GPU was timed. Run this on a GPU's machine to measure it."
+    elif summary["time_is_reading"]:
+        yield "That is the time to read the largest file. Split it to use all the workers."
+    elif summary["time_is_scaled"]:
+        yield "The time is for hardware like this machine's, and leaves out starting the workers."
+    if summary["bad_files"]:
+        yield "The job would end with an error, since these sampled files are bad:"
+        for file in summary["bad_files"][:_SKIPPED_SHOWN]:
+            yield printable(f"  {file['reason']}")

@@ -79,9 +79,9 @@ def run_job(
         _mention_idle_gpu(options, progress)
         progress.begin("Preparing the model")
         if options.dry_run:
-            from tokenmill.scheduler.estimate import estimate
+            from tokenmill.scheduler.dry_run.estimate import estimate
 
-            return estimate(request), None
+            return estimate(request, store), None
         try:
             stack.enter_context(store.locked())
             run = _Run(request, store, progress, output is not None, started, arithmetic)
@@ -97,7 +97,7 @@ def run_job(
 
 def _check_gpus(options: Options) -> None:
     """A cluster's GPUs are checked by its workers, since its driver needs none."""
-    if options.device != GPU:
+    if options.device != GPU or options.dry_run:
         return
     if options.workers == 0 or not joins_cluster(options):
         machine.check_gpu_workers_fit(roles.gpus_to_use(options))

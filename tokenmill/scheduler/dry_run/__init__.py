@@ -1,0 +1,1 @@
+"""A dry run: sample the corpus, compute a little of it, and scale up."""

@@ -1,0 +1,63 @@
+"""Compute some of a sample's rows as a worker would, and time them."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from tokenmill.io.source.corpus import Slice
+from tokenmill.io.source.inputs import InputFile
+from tokenmill.job.job import Job
+from tokenmill.scheduler.dry_run.sample import cost_of
+from tokenmill.tasks.base import Task
+from tokenmill.workers.part import PartBuilder, output_schema
+from tokenmill.workers.shard import Shard, ShardRows
+
+_SECONDS_TIMED = 2.0
+_MOST_RESULT_BYTES = 128 << 20
+_ONLY_THE_FIRST_ROW = 1 << 62  # as `sample_every`
+
+
+@dataclass
+class Trial:
+    results: pa.Table  # as a part would hold them
+    rows: int = 0
+    cost: int = 0
+    seconds: float = 0.0
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+def run_trial(job: Job, task: Task, sample: pa.Table, kept: pa.Schema, file: InputFile) -> Trial:
+    """On ever more of its rows, until they have taken long enough to give a rate."""
+    trial = Trial(output_schema(task, kept).empty_table())
+    count = 1
+    while trial.rows < len(sample) and not _is_enough(trial):
+        table = sample.slice(trial.rows, count)
+        part = Slice(file, storage="", stage="", piece=0, origin=0, start=0, stop=len(table))
+        source = ShardRows(Shard.of_slices((part,)), [table], task.reading)
+        if not trial.rows:  # loading and compiling are not part of the rate
+            task.warm_up()
+        builder = PartBuilder(task, source, kept, _ONLY_THE_FIRST_ROW)
+        began = time.monotonic()
+        results = list(builder.tables(source.results(task, None), lambda *_: None))
+        trial.seconds += time.monotonic() - began
+        trial.results = pa.concat_tables([trial.results, *results])
+        trial.rows += len(table)
+        trial.cost += cost_of(source.tokens, job)
+        trial.counts.update(builder.totals.counts)
+        count *= 2
+    return trial
+
+
+def _is_enough(trial: Trial) -> bool:
+    return trial.seconds > _SECONDS_TIMED or trial.results.nbytes > _MOST_RESULT_BYTES
+
+
+def with_cut_texts(sample: pa.Table, job: Job, longest: int) -> pa.Table:
+    name = job.reading.column
+    if not name or job.reading.input_type != "text" or not len(sample):
+        return sample
+    texts = [text and text[:longest] for text in sample[name].to_pylist()]
+    column = pa.array(texts, sample[name].type)
+    return sample.set_column(sample.column_names.index(name), name, column)
