@@ -54,6 +54,7 @@ class Option:
     least: int = 1  # of a whole number
     parse: Callable[[Any], Any] | None = None  # checks and converts a value, in place of `kind`
     aliases: tuple[str, ...] = ()  # other flags for it
+    repeatable: bool = False  # whether its flag may be given several times, for a list
     negatable: bool = True  # whether a switch has a --no- form
     required: bool = False  # by a batch job
     loaded: bool = False  # whether a loaded model acts on it; it refuses the others
@@ -108,6 +109,12 @@ def _names(value: Any) -> Sequence[str]:
     _require(isinstance(value, list | tuple), "a list of names")
     _require(all(isinstance(item, str) for item in value), "a list of names")
     return value
+
+
+def _globs(value: Any) -> Sequence[str]:
+    globs = value if isinstance(value, list | tuple) else [value]
+    _require(all(isinstance(glob, str) and glob.strip("/") for glob in globs), "globs such as *.py")
+    return tuple(globs)
 
 
 def _path(value: Any) -> str:
@@ -190,6 +197,22 @@ class Options(_OfSomeTasks):
     )
     keep: Sequence[str] | None = option(
         list, "Input columns to copy, as a,b. Default: all.", group=INPUT, about_output=True
+    )
+    include: Sequence[str] | None = option(
+        list,
+        "Read only a folder's files that match, such as '*.py'. May be repeated.",
+        group=INPUT,
+        parse=_globs,
+        repeatable=True,
+        formats=FORMATS,
+    )
+    exclude: Sequence[str] | None = option(
+        list,
+        "Leave out files and folders that match. May be repeated.",
+        group=INPUT,
+        parse=_globs,
+        repeatable=True,
+        formats=FORMATS,
     )
     format: str | None = option(
         FORMATS, "What the input files are. Default: by their names.", group=INPUT, formats=FORMATS

@@ -52,6 +52,8 @@ CASES = {
     "column": Case("body"),
     "template": Case("{body} {query}"),
     "input_type": Case("ids", {"column": "ids"}),
+    "include": Case("b.csv", file=("in/a.csv", TABLE)),
+    "exclude": Case("b.csv", file=("in/a.csv", TABLE)),
     "format": Case("csv", file=("a.txt", TABLE)),
     "encoding": Case("cp1252", file=("a.csv", "text,query\né b,c\n".encode())),
     "delimiter": Case(":", file=("a.csv", TABLE.replace(b",", b":"))),
@@ -135,7 +137,10 @@ def prepare(tmp_path, work, name):
     data = ROWS
     if case.file:
         data = tmp_path / case.file[0]
+        data.parent.mkdir(exist_ok=True)
         data.write_bytes(case.file[1])
+    if name in ("include", "exclude"):
+        data = shutil.copy(data, data.with_name("b.csv")).parent
     beside = {key: v for key, v in case.beside.items() if task in tasks_with(key)}
     return task, model, data, needs | beside
 

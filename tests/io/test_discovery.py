@@ -5,7 +5,7 @@ import os
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import BERT
+from support import BERT, cli_json, read
 
 import tokenmill
 from tokenmill import RequestError
@@ -81,6 +81,104 @@ def test_odd_names(tmp_path):
     rows = ["set [1]/a.txt", "set [1]/caf\\udce9.txt"]
     assert found(tmp_path, f"{tmp_path}/set [1]/*.txt") == (rows, [])
     assert found(tmp_path, tmp_path / "set [1]") == (rows, [])
+
+
+REPOSITORY = [
+    ".github/ci.yml",
+    ".venv/lib/site.py",
+    "README.md",
+    "_temporary/0.jsonl",
+    "data/a.jsonl",
+    "data/old/a.jsonl",
+    "docs/_posts/b.md",
+    "docs/a.md",
+    "logo.png",
+    "pkg/__init__.py",
+    "pkg/docs/README.md",
+    "pkg/icon.png",
+    "pkg/main.py",
+    "web/chart.js/a.md",
+    "web/x.js",
+]
+
+
+def chosen(root, *arguments, **globs):
+    files = find_inputs(arguments or [root], [], **globs).files
+    return " ".join(os.path.relpath(file.name, root) for file in files)
+
+
+@pytest.mark.parametrize(
+    ("include", "exclude", "names"),
+    [
+        ("*.py", "", "pkg/__init__.py pkg/main.py"),
+        ("*.md", "web", "README.md docs/_posts/b.md docs/a.md pkg/docs/README.md"),
+        ("*.md", "docs/ chart.*", "README.md"),
+        ("*.md", "/docs web/**", "README.md pkg/docs/README.md"),
+        ("/*.md *.png", "pkg/*", "README.md logo.png"),
+        ("docs/*.md", "", "docs/a.md"),
+        ("./docs/*.md", "a.md/", "docs/a.md"),
+        ("**/docs/*.md", "", "docs/a.md pkg/docs/README.md"),
+        ("pkg", "", "pkg/__init__.py pkg/main.py"),
+        ("pkg/**", "__init__.py", "pkg/main.py"),
+        ("*.jsonl", "", "data/a.jsonl data/old/a.jsonl"),
+        ("*.js", "", "web/x.js"),
+        (".github/*.yml", "", ".github/ci.yml"),
+        ("", "*.md old", "data/a.jsonl"),
+    ],
+)
+def test_include_and_exclude(tmp_path, include, exclude, names):
+    write(tmp_path, *REPOSITORY)
+    assert chosen(tmp_path, include=include.split(), exclude=exclude.split()) == names
+
+
+def test_a_bad_file_is_excluded_however_it_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["in/a/1.txt", "in/b/2.txt"]
+    write(tmp_path, *names)
+    for glob in ("2.txt", "b", "b/2.txt", "in/b/2.txt", "./in/b", "in/b/*", f"{tmp_path}/in/b/2.*"):
+        for arguments in (["in"], ["in/*/*.txt"], ["in/a", "in/b"], names):
+            assert chosen(tmp_path, *arguments, exclude=[glob]) == names[0], (glob, arguments)
+
+
+def test_globs_that_choose_nothing_are_pointed_out(tmp_path):
+    write(tmp_path, *REPOSITORY)
+    inputs = find_inputs([tmp_path / "pkg", tmp_path / "data"], [], include=["*.py"], exclude=["x"])
+    assert (len(inputs.files), inputs.idle_globs) == (2, ["--exclude 'x'"])
+    with pytest.raises(RequestError, match=r"No file matches --include '\*.py,\*.md'"):
+        chosen(tmp_path, include=["*.py,*.md"])
+    with pytest.raises(RequestError, match=r"ci.yml was left out \(a name that starts"):
+        chosen(tmp_path, include=["*.yml"])
+    with pytest.raises(RequestError, match="is named outright"):
+        chosen(tmp_path, tmp_path / "README.md", include=["*.py"])
+
+
+def test_globs_on_the_command_line_and_in_a_job_file(tmp_path):
+    write(tmp_path / "in", "a.txt", "b.txt", "c.log", "d.log")
+    job = f'task="embed"\ninput="in"\nmodel="{BERT}"\noutput="out"\ninclude=["*.txt", "*.log"]'
+    (tmp_path / "job.toml").write_text(job)
+    cli_json("run", tmp_path / "job.toml", "--exclude", "b*", "--exclude", "c*")
+    assert read(tmp_path / "out")["text"].to_pylist() == ["a.txt", "d.log"]
+
+
+def test_a_folder_that_cannot_be_listed_stops_the_job_unless_it_is_not_wanted(
+    tmp_path, monkeypatch
+):
+    write(tmp_path, "a.txt", "locked/b.txt", ".locked/c.txt")
+    list_names = os.listdir
+    entered = []
+
+    def listdir(path):
+        entered.append(os.path.basename(path))
+        if path.endswith("locked"):
+            raise PermissionError
+        return list_names(path)
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    assert chosen(tmp_path, exclude=["locked"]) == "a.txt"
+    assert "locked" not in entered
+    for argument in (tmp_path, f"{tmp_path}/*/*.txt", f"{tmp_path}/**/*.txt"):
+        with pytest.raises(RequestError, match=r"/locked: permission denied.*--exclude"):
+            chosen(tmp_path, argument, include=["*.txt"])
 
 
 def test_each_argument_has_the_folder_that_it_searches(tmp_path):

@@ -43,6 +43,8 @@ def _click_option(name: str, option: Option) -> GroupedOption:
         details = {"type": click.Choice(option.kind)}
     elif option.kind in (int, float):
         details = {"type": option.kind}
+    elif option.repeatable:  # click gives () for one that is absent
+        details = {"multiple": True, "callback": lambda _context, _option, given: given or None}
     return GroupedOption(
         spelling, *option.aliases, name, group=option.group, help=option.help, **details
     )

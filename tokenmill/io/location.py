@@ -6,10 +6,11 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import IO, TypeVar
 from urllib.parse import unquote
@@ -19,13 +20,14 @@ from pyarrow import fs
 
 from tokenmill.errors import RequestError
 from tokenmill.io.retry import with_retries
-from tokenmill.io.uri import parse_uri
+from tokenmill.io.uri import parse_uri, split_bucket
 
 T = TypeVar("T")
 TEMPORARY_NAME = re.compile(r"_writing-[0-9a-f]{16}")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # how Python holds such bytes of a name
 _UPLOAD_BYTES = 60 << 20  # a whole number of the parts in which Arrow sends to S3
 _LARGEST_COPY = 5 << 30  # that S3 makes of an object
+_LOCAL = fs.LocalFileSystem()
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Location:
             text = unquote(text.removeprefix("file://"), errors="surrogateescape")
         if "://" not in text:
             path = os.path.abspath(os.path.expanduser(text))
-            return Location(_local_name(path), path, fs.LocalFileSystem())
+            return Location(_local_name(path), path, _LOCAL)
         if _NOT_UTF8.search(text):
             raise RequestError("A URI must be UTF-8 text; check the inputs and the output.")
         uri = parse_uri(text)
@@ -53,6 +55,20 @@ class Location:
                 f"Cannot open {uri.name}; check its scheme, bucket and options, and the network."
             ) from None
         return Location(uri.name, path.rstrip("/"), filesystem)
+
+    @staticmethod
+    def parse_all(texts: Iterable[str | os.PathLike[str]]) -> list["Location"]:
+        """Those in one bucket share its client, which is slow to make."""
+        parse_once = cache(Location.parse)
+        locations = []
+        for given in texts:
+            text = os.fspath(given)
+            if text.startswith(("s3://", "gs://")) and not _NOT_UTF8.search(text):
+                bucket, key = split_bucket(text)
+                locations.append(parse_once(bucket) / key if key else parse_once(bucket))
+            else:
+                locations.append(Location.parse(text))
+        return locations
 
     def __str__(self) -> str:
         return self.name

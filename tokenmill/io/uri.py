@@ -2,7 +2,7 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 # A question mark is part of the key, unless an option follows it.
 _START_OF_OPTIONS = re.compile(r"\?(?=[A-Za-z_][\w.-]*=)")
@@ -37,3 +37,9 @@ def parse_uri(text: str) -> Uri:
     key = unquote(key)
     name = f"{scheme}://{shown_user}{host}{slash}{key}".rstrip("/")
     return Uri(name, f"{scheme}://{credentials}{host}{slash}{quote(key)}{options}")
+
+
+def split_bucket(text: str) -> tuple[str, str]:
+    """The URI of an object's bucket, with its credentials and options, and the object's key."""
+    parts = urlsplit(parse_uri(text).encoded)
+    return parts._replace(path="").geturl(), unquote(parts.path).strip("/")

@@ -1,6 +1,5 @@
 """Refuse, before any work, an output or a report that would mislead or destroy something."""
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.listing import real_name
 
 # A list of formats, since a folder's name may hold dots too, as in `bge-v1.5` or `wiki.en`.
 _OTHER_FORMAT = re.compile(
@@ -37,8 +37,9 @@ def check_report(path: str, inputs: Sequence[InputFile]) -> None:
     report = Location.parse(path)
     if not report.exists():
         return
-    read = [file.location.path for file in inputs if file.location and file.location.is_local]
-    if os.path.realpath(report.path) in map(os.path.realpath, read):
+    size = report.info().size  # which spares most inputs a look at their links
+    alike = [file.location for file in inputs if file.location and file.size == size]
+    if real_name(report) in map(real_name, alike):
         raise RequestError(f"--report names the input {report}; choose another name.")
     if report.info().is_file:
         with report.open() as file:

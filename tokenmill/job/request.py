@@ -80,7 +80,13 @@ def make_request(
     paths = as_paths(data)
     inputs = Inputs()
     if paths:
-        inputs = find_inputs(paths, [store.folder, store.output], options.format is not None)
+        inputs = find_inputs(
+            paths,
+            [store.folder, store.output],
+            any_name=options.format is not None,
+            include=options.include or (),
+            exclude=options.exclude or (),
+        )
     files = inputs.files
     if not options.dry_run:
         store.check_ownership()
@@ -101,10 +107,16 @@ def make_request(
         files = [InputFile(None, table.nbytes, 0, table)]
     job, origins = make_job(task, models, options, reading)
     _check_npy(job, store, options)
+    _note_left_out(inputs, progress)
+    return Request(job, origins, models, files, options, inputs.skipped, inputs.folders)
+
+
+def _note_left_out(inputs: Inputs, progress: Progress) -> None:
     if inputs.skipped:
         name, reason = min(inputs.skipped.items())
         progress.note(f"Leaving out {len(inputs.skipped):,} file(s), such as {name} ({reason}).")
-    return Request(job, origins, models, files, options, inputs.skipped, inputs.folders)
+    for glob in inputs.idle_globs:
+        progress.note(f"{glob} matches nothing.")
 
 
 def _check_required(task: str, options: Options) -> None:

@@ -2,27 +2,43 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import unquote
-
-from pyarrow import fs
 
 from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
-from tokenmill.io.source.inputs import InputFile, kind_of
+from tokenmill.io.source.globs import (
+    WILDCARD,
+    Globs,
+    Parts,
+    Place,
+    common_parent,
+    fits,
+    matches,
+    parts_of,
+)
+from tokenmill.io.source.inputs import InputFile, is_document, kind_of
+from tokenmill.io.source.listing import Entry, Kind, is_inside, list_folder, look_up, real_name
 
-# By their path below the argument, with the reason that is reported.
+# What a folder holds besides its data, by the path below it.
+_HIDDEN = re.compile(r"(^|/)\.")
+_UNDERSCORE = re.compile(r"(^|/)_")
+_README = re.compile(r"(^|/)(README|LICEN[CS]E)(\.\w+)?$")
+_METADATA = re.compile(
+    r"(^|/)((dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+[^/]*\.arrow)$"
+)
 _NOT_DATA = {
-    "a job's state": re.compile(r"\.tokenmill/"),
-    "a name that starts with . or _": re.compile(r"(^|/)[._]"),
-    "a README or licence": re.compile(r"(^|/)(README|LICEN[CS]E)(\.\w+)?$"),
-    "a data set's metadata": re.compile(
-        r"(^|/)((dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+[^/]*\.arrow)$"
-    ),
+    re.compile(r"\.tokenmill/"): "a job's state",
+    _HIDDEN: "a name that starts with . or _",
+    _UNDERSCORE: "a name that starts with . or _",
+    _README: "a README or licence",
+    _METADATA: "a data set's metadata",
 }
-_WILDCARD = re.compile(r"[*?[]")
+_EXCLUDED = "matched by --exclude"
+_NOT_INCLUDED = "not matched by --include"
 _PART = re.compile(r"part-\d{10}\.parquet")
 _PARTITION = re.compile(r"(\w+)=(.*)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -34,181 +50,254 @@ class Inputs:
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by name
     # The folder that each argument searches: itself, a file's parent, or a glob's fixed prefix.
     folders: list[str] = field(default_factory=list)
+    idle_globs: list[str] = field(default_factory=list)  # that matched nothing, with their flags
+
+
+class _Argument(NamedTuple):
+    location: Location
+    entry: Entry
+    folder: Location  # that it searches
+    pattern: Parts  # the rest of a glob
+
+
+class _Found(NamedTuple):
+    file: InputFile
+    real_name: str
 
 
 def find_inputs(
     arguments: Sequence[str | os.PathLike[str]],
     outputs: Sequence[Location],
     any_name: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> Inputs:
     """Arguments keep their order, and the files that each one finds are sorted by name.
 
     With `any_name`, a folder's files count even if their names give no format.
     """
-    written = [_real_name(output) for output in outputs]
-    found = Inputs()
-    first_names: dict[str, str] = {}  # by real name
-    for argument in arguments:
-        location = Location.parse(argument)
-        try:
-            inputs = _expand(location, written, any_name)
-        except OSError as error:
-            raise RequestError(f"Cannot read the input {location}: {error}") from None
-        found.skipped |= inputs.skipped
-        found.folders += inputs.folders
-        # Of several names for one file, prefer the one that passes through no link.
-        for file in sorted(inputs.files, key=_is_linked):
-            assert file.location
-            first = first_names.setdefault(_real_name(file.location), file.name)
-            if first != file.name:
-                found.skipped[file.name] = f"another name for {first}"
-        found.files += inputs.files
-    if not found.files:
+    if not arguments:
         raise RequestError("No input was given.")
-    wanted = set(first_names.values())
-    files_by_name = {file.name: file for file in found.files if file.name in wanted}
-    found.files = list(files_by_name.values())
-    found.skipped = {name: why for name, why in found.skipped.items() if name not in wanted}
-    return found
+    locations = Location.parse_all(arguments)
+    given = list(map(_as_argument, locations, look_up(locations)))
+    folders = {argument.folder for argument in given}
+    top = common_parent(folders)
+    written = [real_name(output) for output in outputs]
+    finder = _Finder(written, any_name, Globs(include, top), Globs(exclude, top))
+    finder.refuse_idle_include(given)
+    for argument in given:
+        finder.add(argument)
+    inputs = finder.inputs()
+    inputs.folders = [argument.folder.name for argument in given]
+    return inputs
 
 
-def _real_name(location: Location) -> str:
-    return os.path.realpath(location.path) if location.is_local else location.name
+def _as_argument(location: Location, entry: Entry) -> _Argument:
+    if entry.kind not in (Kind.FOLDER, Kind.MISSING):
+        return _Argument(location, entry, location.parent, ())
+    folder = location
+    while WILDCARD.search(folder.path) and look_up([folder])[0].kind is not Kind.FOLDER:
+        folder = folder.parent
+    pattern = tuple(part for part in location.path[len(folder.path) :].split("/") if part)
+    return _Argument(location, entry, folder, pattern)
 
 
-def _is_linked(file: InputFile) -> bool:
-    return file.location is not None and _real_name(file.location) != file.name
+def _place(argument: _Argument) -> Place:
+    return Place(parts_of(argument.location), len(parts_of(argument.folder)))
 
 
-def _is_inside(name: str, folders: Sequence[str]) -> bool:
-    return any(name == folder or name.startswith(folder.rstrip("/") + "/") for folder in folders)
+class _Finder:
+    def __init__(self, written: list[str], any_name: bool, include: Globs, exclude: Globs) -> None:
+        self._written = written  # the real names of the job's own output
+        self._any_name = any_name
+        self._include = include
+        self._exclude = exclude
+        self._files: dict[str, InputFile] = {}  # by name
+        self._first_names: dict[str, str] = {}  # by real name
+        self._skipped: dict[str, str] = {}
 
+    def refuse_idle_include(self, arguments: Sequence[_Argument]) -> None:
+        """It would be accepted and ignored."""
+        if not self._include.globs or any(each.entry.kind is not Kind.FILE for each in arguments):
+            return
+        for argument in arguments:
+            place = _place(argument)
+            if not (self._include.of_file(place) or self._include.above(place)):
+                raise RequestError(
+                    f"--include chooses among a folder's files, but {argument.location} is named "
+                    "outright; name its folder, or use --exclude."
+                )
 
-def _expand(location: Location, written: Sequence[str], any_name: bool) -> Inputs:
-    if _is_inside(_real_name(location), written):
-        raise RequestError(f"The input {location} is inside the output.")
-    info = location.info()
-    if info.type == fs.FileType.File:
-        return Inputs([_input_file(location, info, 0)], folders=[location.parent.name])
-    if info.type == fs.FileType.Unknown:
-        raise RequestError(f"The input {location} is a pipe or a device; save it to a file first.")
-    root = location
-    while _WILDCARD.search(root.path) and root.info().type != fs.FileType.Directory:
-        root = root.parent
-    pattern = [part for part in location.path[len(root.path) :].split("/") if part]
-    found = _search(root, pattern, written, any_name)
-    if found.files:
-        return found
-    if found.skipped:
-        name, reason = min(found.skipped.items())
-        raise RequestError(
-            f"The input {location} holds no corpus files: {name} was left out ({reason}); "
-            "name a file outright to read it, or give --format."
-        )
-    problem = "holds no corpus files" if location.exists() else "does not exist"
-    raise RequestError(f"The input {location} {problem}.")
-
-
-def _search(root: Location, pattern: list[str], written: Sequence[str], any_name: bool) -> Inputs:
-    """The files below `root` that the pattern matches, or that lie in a folder that it matches."""
-    listing = _listing(root, pattern)
-    # A pattern such as */README.md asks for what is otherwise left out.
-    rules = {why: rule for why, rule in _NOT_DATA.items() if not rule.search("/".join(pattern))}
-    found = Inputs(folders=[root.name])
-    outputs = []
-    for name, info in sorted(listing.items()):
-        parts = name.split("/")
-        file = root / name
-        if not _matches(parts, [*pattern, "**"]) or _is_inside(_real_name(file), written):
-            continue
-        if info is not None and info.type == fs.FileType.Directory:
-            continue
-        reasons = [why for why, rule in rules.items() if rule.search(name)]
-        if info is None:
-            reasons.append("a link to a folder that is read already")
-        elif not info.is_file:
-            reasons.append("a broken link" if info.type == fs.FileType.NotFound else "not a file")
-        elif not (kind_of(name)[0] or any_name or _matches(parts, pattern)):
-            reasons.append("a name that gives no format")
-        if reasons:
-            found.skipped[file.name] = reasons[0]
-        elif _is_output(name, listing):
-            outputs.append(_input_file(file, info, len(parts) - 1))
+    def add(self, argument: _Argument) -> None:
+        location, entry, _, _ = argument
+        if is_inside(entry.real_name, self._written):
+            raise RequestError(f"The input {location} is inside the output.")
+        if not argument.pattern and self._is_excluded(_place(argument), entry):
+            self._skipped[location.name] = _EXCLUDED
+        elif entry.kind is Kind.FILE:
+            self._take([_found(location, entry, 0)])
+        elif entry.kind is Kind.SPECIAL:
+            raise RequestError(
+                f"The input {location} is a pipe or a device; save it to a file first."
+            )
+        elif entry.kind is Kind.FORBIDDEN:
+            raise _forbidden(location.name)
         else:
-            found.files.append(_input_file(file, info, len(parts) - 1))
-    # Results are a corpus too, but not when they lie among the files that they came from.
-    if found.files:
-        found.skipped |= {file.name: "another job's output" for file in outputs}
-    else:
-        found.files = outputs
-    return found
+            self._add_folder(argument)
+
+    def inputs(self) -> Inputs:
+        skipped = {name: why for name, why in self._skipped.items() if name not in self._files}
+        if not self._files:
+            raise self._nothing_chosen()
+        idle_globs = [f"--include {text!r}" for text in self._include.unused()]
+        idle_globs += [f"--exclude {text!r}" for text in self._exclude.unused()]
+        return Inputs(list(self._files.values()), skipped, idle_globs=idle_globs)
+
+    def _nothing_chosen(self) -> RequestError:
+        if self._include.globs and len(self._include.unused()) == len(self._include.globs):
+            return RequestError(
+                f"No file matches --include {self._include.globs[0].text!r}; give the option once "
+                "for each glob, such as '*.py' or 'docs/**/*.md'."
+            )
+        # The most telling is a file that --include asked for.
+        names = sorted(self._skipped, key=lambda name: self._skipped[name] == _NOT_INCLUDED)
+        example = f": {names[0]} was left out ({self._skipped[names[0]]})" if names else ""
+        return RequestError(f"No corpus file remains{example}; check --include and --exclude.")
+
+    def _take(self, found: list[_Found]) -> None:
+        # Of several names for one file, prefer the one that passes through no link.
+        for file, real in sorted(found, key=lambda each: each.real_name != each.file.name):
+            self._first_names.setdefault(real, file.name)
+        for file, real in found:
+            first = self._first_names[real]
+            if first == file.name:
+                self._files[file.name] = file
+            else:
+                self._skipped[file.name] = f"another name for {first}"
+
+    def _is_excluded(self, place: Place, entry: Entry) -> bool:
+        if entry.kind in (Kind.FOLDER, Kind.FORBIDDEN):
+            return bool(self._exclude.of_folder(place))
+        return bool(self._exclude.above(place) or self._exclude.of_file(place))
+
+    def _add_folder(self, argument: _Argument) -> None:
+        location = argument.location
+        found, skipped = self._search(argument.folder, argument.pattern)
+        self._skipped |= skipped
+        self._take(found)
+        is_there = argument.entry.kind is Kind.FOLDER or bool(skipped)
+        # The options may leave nothing of one argument among several.
+        if found or (is_there and (self._include.globs or self._exclude.globs)):
+            return
+        if skipped:
+            name, reason = min(skipped.items())
+            raise RequestError(
+                f"The input {location} holds no corpus files: {name} was left out ({reason}); "
+                "choose files with --include, as in --include '*.py', or give --format."
+            )
+        problem = "holds no corpus files" if is_there else "does not exist"
+        raise RequestError(f"The input {location} {problem}.")
+
+    def _search(self, root: Location, pattern: Parts) -> tuple[list[_Found], dict[str, str]]:
+        """The files that the pattern matches, or that lie in a folder that it matches."""
+        above = parts_of(root)
+        fixed = pattern[: pattern.index("**")] if "**" in pattern else pattern
+
+        def enters(parts: Parts) -> bool:
+            place = Place(above + parts, len(above))
+            return all(map(fits, parts, fixed)) and not self._exclude.of_folder(place)
+
+        listing = list_folder(root, enters, deep=len(pattern) != 1 or pattern == ("**",))
+        # A pattern such as */README.md asks for what is otherwise left out.
+        rules = [rule for rule in _NOT_DATA if not rule.search("/".join(pattern))]
+        found = []
+        outputs = []
+        skipped = {}
+        for name, entry in sorted(listing.items()):
+            parts = tuple(name.split("/"))
+            if entry.kind is Kind.FORBIDDEN:  # what the pattern matches may lie below it
+                is_meant = all(map(fits, parts, fixed))
+            else:
+                is_meant = not pattern or matches(parts, (*pattern, "**"))
+            if not is_meant or is_inside(entry.real_name, self._written):
+                continue
+            file = root / name
+            place = Place(above + parts, len(above))
+            if self._is_excluded(place, entry):
+                skipped[file.name] = _EXCLUDED
+            elif entry.kind is Kind.FOLDER:
+                continue
+            elif reason := self._left_out(name, entry, place, rules, matches(parts, pattern)):
+                skipped[file.name] = reason
+            elif _is_output(name, listing):
+                outputs.append(_found(file, entry, len(parts) - 1))
+            else:
+                found.append(_found(file, entry, len(parts) - 1))
+        # Results are a corpus too, but not when they lie among the files that they came from.
+        if not found:
+            return outputs, skipped
+        return found, skipped | {file.name: "another job's output" for file, _ in outputs}
+
+    def _left_out(
+        self, name: str, entry: Entry, place: Place, rules: list[re.Pattern[str]], is_named: bool
+    ) -> str:
+        """Why, or "" for a file that is read. `is_named` if the argument's glob matches it."""
+        own = self._include.of_file(place)
+        # *.js is about files, though a folder may be named chart.js.
+        of_folders = [glob for glob in self._include.above(place) if glob.text[:2] != "*."]
+        asking = own + of_folders
+        if self._include.globs and not asking and entry.kind is not Kind.FORBIDDEN:
+            return _NOT_INCLUDED
+        for glob in asking:
+            rules = [rule for rule in rules if not rule.search(glob.text.removeprefix("./"))]
+        if any(glob.last_part.strip("*") for glob in own):
+            is_named = True
+            rules = [rule for rule in rules if rule is not _README]
+        if asking and is_document(name):  # such as __init__.py, or _posts/a.md
+            is_named = True
+            rules = [rule for rule in rules if rule is not _UNDERSCORE]
+
+        for rule in rules:
+            if rule.search(name):
+                return _NOT_DATA[rule]
+        if entry.kind is Kind.FORBIDDEN:
+            raise _forbidden("/".join(place.parts))
+        if entry.kind is not Kind.FILE:
+            return entry.kind.value
+        if not (is_named or self._any_name or kind_of(name)[0]):
+            return "a name that gives no format"
+        return ""
 
 
-def _is_output(name: str, listing: dict[str, fs.FileInfo | None]) -> bool:
+def _forbidden(name: str) -> RequestError:
+    return RequestError(
+        f"Cannot read the input {name}: permission denied; mend that, or leave it out with "
+        "--exclude."
+    )
+
+
+def _is_output(name: str, listing: dict[str, Entry]) -> bool:
     base_name = name.rpartition("/")[2]
     if _PART.fullmatch(base_name):
         return name.removesuffix(base_name) + "_manifest.json" in listing
     return f"{name}.tokenmill" in listing
 
 
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    if not pattern:
-        return not parts
-    if pattern[0] == "**":
-        return any(_matches(parts[start:], pattern[1:]) for start in range(len(parts) + 1))
-    return bool(parts) and _fits(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _fits(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
-
-
-def _listing(root: Location, pattern: list[str]) -> dict[str, fs.FileInfo | None]:
-    """Files and folders, by their path below `root`. A link that is not followed has None."""
-    if root.is_local:
-        return dict(_walk(root, [], pattern, set()))
-    if len(pattern) == 1 and pattern != ["**"]:
-        listing = root.children()
-        if all(info.is_file or not _fits(name, pattern[0]) for name, info in listing.items()):
-            return dict(listing)
-    return dict(root.children(recursive=True))
-
-
-def _walk(
-    folder: Location, parts: list[str], pattern: list[str], followed: set[str]
-) -> Iterator[tuple[str, fs.FileInfo | None]]:
-    """Each link is followed once, and none that leads back up, so that a loop ends."""
-    for name in sorted(folder.names()):
-        child = folder / name
-        path = [*parts, name]
-        # Arrow raises an error for a link that leads to itself.
-        info = child.info() if os.path.exists(child.path) else fs.FileInfo("", fs.FileType.NotFound)
-        is_folder = info.type == fs.FileType.Directory
-        if is_folder and os.path.islink(child.path):
-            link = os.path.join(_real_name(folder), name)
-            root = folder.path.removesuffix("/".join(parts))
-            above = (_real_name(folder), os.path.realpath(root))
-            if link in followed or any(_is_inside(real, [_real_name(child)]) for real in above):
-                yield "/".join(path), None
-                continue
-            followed.add(link)
-        yield "/".join(path), info
-        fixed = pattern[: pattern.index("**")] if "**" in pattern else pattern
-        if is_folder and all(map(_fits, path, fixed)):
-            yield from _walk(child, path, pattern, followed)
-
-
-def _input_file(location: Location, info: fs.FileInfo, depth: int) -> InputFile:
+def _found(location: Location, entry: Entry, depth: int) -> _Found:
     """`depth` counts the folders between the argument and the file."""
+    partition = _partition(location.name.rpartition("/")[0], depth)
+    file = InputFile(location, entry.size, entry.modified, None, partition, entry.status_changed)
+    return _Found(file, entry.real_name)
+
+
+@lru_cache
+def _partition(path: str, depth: int) -> tuple[tuple[str, str | None], ...]:
     partition: dict[str, str | None] = {}
-    folders = location.name.split("/")[:-1]
-    for height, folder in enumerate(reversed(folders)):
+    for height, folder in enumerate(reversed(path.split("/"))):
         match = _PARTITION.fullmatch(folder)
         if match:
             value = None if match[2] == _NULL_PARTITION else unquote(match[2])
             partition.setdefault(match[1], value)
         elif height >= depth:
             break
-    columns = tuple(reversed(partition.items()))
-    status_changed = os.stat(location.path).st_ctime_ns if location.is_local else 0
-    return InputFile(location, info.size, info.mtime_ns or 0, None, columns, status_changed)
+    return tuple(reversed(partition.items()))
