@@ -31,6 +31,7 @@ from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.plan import Plan, extend_plan
 from tokenmill.scheduler.ray_private import ray_session
 from tokenmill.scheduler.retries import run_shard
+from tokenmill.scheduler.roles import Staffing
 from tokenmill.tasks.registry import check_options
 from tokenmill.tasks.totals import Totals
 from tokenmill.workers.calls import Call, ComputeShard, Ping
@@ -145,7 +146,8 @@ def dispatch() -> None:
 
         class IdleActors(RayCluster):
             def __init__(self) -> None:
-                self._workers = 4
+                self._staffing = Staffing(workers=4, threads=1, gpus=0)
+                self._arrivals = {}
 
             def spawn(self) -> tuple[object, Future]:
                 actor = ray.remote(enable_task_events=False)(Idle).remote()

@@ -1,27 +1,39 @@
 """Jobs on a Ray cluster of several nodes, all on this machine's loopback.
 
-TOKENMILL_TEST_FAULTS sets how many faults the seeded fault test injects.
+TOKENMILL_TEST_FAULTS sets how many faults the seeded fault test injects. `.ci/other_ray`
+runs this file with another version of Ray.
 """
 
 import os
 import random
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 import pytest
 from support import BERT, COMMAND, TINY, cli, cli_json, read, texts, write_lines
 
 import tokenmill
-from tokenmill.scheduler.ray_private import loopback_only
+from tokenmill.scheduler.ray_private import can_start_private_ray, loopback_only
+
+
+def confined():
+    """Any other Ray has nothing to keep it on loopback, unless that is the only interface."""
+    if can_start_private_ray():
+        return loopback_only()
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("this Ray may start only in a network namespace")
+    return nullcontext()
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with loopback_only():
+    with confined():
         from ray.cluster_utils import Cluster
 
         class SmallNodes(Cluster):
@@ -107,6 +119,87 @@ def test_killing_workers_nodes_and_the_driver_changes_no_bit(tmp_path, cluster):
             )
         assert driver.wait(300) == 0, driver.stderr.read()
         assert read(out) == right
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@contextmanager
+def endless_job(cluster, out, **options):
+    """Its rows take no CPU, and it has more of them than any test waits for."""
+    options |= {"output": str(out), "address": cluster.address, "shard_rows": 1}
+    script = f"""
+import os, time, tokenmill
+driver = os.getpid()
+def tokenize(text):
+    if os.getpid() != driver:
+        time.sleep(0.2)
+    return [8]
+tokenmill.embed(list(map(str, range(3000))), {BERT!r}, tokenizer=tokenize, **{options!r})
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as job:
+        try:
+            yield
+        finally:
+            job.send_signal(signal.SIGINT)
+    wait_until(lambda: not workers_asked_for())
+
+
+@pytest.fixture
+def other_job(cluster):
+    """This process as a second job, which holds one of the cluster's two CPUs."""
+    import ray
+
+    @ray.remote(num_cpus=1)
+    class Tenant:
+        pass
+
+    ray.init(address=cluster.address, log_to_driver=False)
+    try:
+        tenant = Tenant.remote()
+        ray.get(tenant.__ray_ready__.remote())
+        yield tenant
+    finally:
+        ray.shutdown()
+
+
+def workers_asked_for():
+    """Their states, by Ray's own account. One that is not ALIVE is demand for an autoscaler."""
+    from ray._private.state import actors
+
+    ours = [actor for actor in actors().values() if actor["ActorClassName"] == "Host"]
+    return sorted(actor["State"] for actor in ours if actor["State"] != "DEAD")
+
+
+def wait_for_just(count):
+    def are_running():
+        states = workers_asked_for()
+        assert len(states) <= count
+        return states == ["ALIVE"] * count
+
+    wait_until(are_running)
+    time.sleep(1.5)  # the driver looks at the cluster three more times
+    assert are_running()
+
+
+def test_a_job_takes_only_what_is_free_and_grows_with_it(tmp_path, cluster, other_job):
+    import ray
+
+    with endless_job(cluster, tmp_path / "out"):
+        wait_for_just(1)
+        ray.kill(other_job)
+        node = cluster.add()
+        wait_for_just(3)
+    cluster.remove_node(node)
+
+
+def test_a_count_of_workers_is_asked_for_even_if_it_does_not_fit(tmp_path, cluster, other_job):
+    with endless_job(cluster, tmp_path / "out", workers=3):
+        wait_until(lambda: workers_asked_for() == ["ALIVE", *["PENDING_CREATION"] * 2])
 
 
 def test_a_model_that_only_the_driver_has_is_sent_once(tmp_path, cluster):

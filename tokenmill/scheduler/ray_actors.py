@@ -11,6 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+from ray._private.state import available_resources_per_node
+from ray.util.client import ray as ray_client
 
 from tokenmill.core.backends.cuda.devices import is_gpu_fault, require_gpu
 from tokenmill.core.checkpoint.model_file import ModelFile
@@ -19,7 +21,7 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.job.job import Job, ModelRef
 from tokenmill.scheduler.retries import BugError, perform
-from tokenmill.scheduler.roles import Role, Staffing
+from tokenmill.scheduler.roles import Role, Staffing, workers_to_ask_for
 from tokenmill.system import cache
 from tokenmill.system.code_hash import build_name
 from tokenmill.workers.calls import Call
@@ -49,6 +51,9 @@ class GpuFaultError(Exception):
 
 class Host:
     """What Ray runs: it brings a worker up on this node, then passes calls to it."""
+
+    def arrive(self) -> None:
+        """Its reply shows that Ray has found room for this worker."""
 
     def start(self, setup: Setup, chunks: Chunks) -> Any:
         """None when ready, or the path of a model file that must be sent, or an error."""
@@ -150,23 +155,32 @@ def _put_in_chunks(path: str) -> list[Any]:
     return references
 
 
+_available_resources_task = ray.remote(num_cpus=0)(available_resources_per_node)
+
+
+def _free_resources() -> list[dict[str, float]]:
+    """Of each node. Ray's public total would count CPUs that are too scattered for a worker."""
+    if ray_client.is_connected():  # a driver at a ray:// address is outside the cluster
+        by_node = ray.get(_available_resources_task.remote())
+    else:
+        by_node = available_resources_per_node()
+    return list(by_node.values())
+
+
 class RayCluster:
     def __init__(self, setup: Setup) -> None:
         self._setup = ray.put(setup)
-        self._workers = setup.staffing.workers
-        # What each worker reserves. Its node's share of CPUs is not known yet, so that counts as 1.
-        self._cpus = setup.staffing.threads or 1
-        self._gpus = setup.staffing.gpus
-        self._calls_at_once = setup.staffing.calls_at_once
+        self._staffing = setup.staffing
         self._model_paths = {path for model in setup.job.models for path in model.paths}
         self._chunks: Chunks = {}
+        self._arrivals: dict[Any, Future[None]] = {}  # by worker
 
     @cached_property
     def _actor(self) -> Any:
         as_actor = ray.remote(
-            num_cpus=self._cpus,
-            num_gpus=self._gpus,
-            max_concurrency=self._calls_at_once,
+            num_cpus=self._staffing.reserved_cpus,
+            num_gpus=self._staffing.gpus,
+            max_concurrency=self._staffing.calls_at_once,
             max_restarts=0,
             enable_task_events=False,
         )
@@ -176,19 +190,14 @@ class RayCluster:
         return "GPU" in ray.cluster_resources()
 
     def capacity(self) -> int:
-        if self._workers:
-            return self._workers
-        workers = sum(self._workers_on(node["Resources"]) for node in ray.nodes() if node["Alive"])
-        return max(1, workers)  # asking for one makes an autoscaler act
-
-    def _workers_on(self, node: dict[str, float]) -> int:
-        workers = node.get("CPU", 0) // self._cpus
-        if self._gpus:
-            workers = min(workers, node.get("GPU", 0))
-        return int(workers)
+        if self._staffing.workers:
+            return self._staffing.workers
+        placed = sum(1 for arrival in self._arrivals.values() if arrival.done())
+        return workers_to_ask_for(self._staffing, placed, _free_resources())
 
     def spawn(self) -> tuple[Any, Future[Any]]:
         actor = self._actor.remote()
+        self._arrivals[actor] = actor.arrive.remote().future()
         return actor, actor.start.remote(self._setup, self._chunks).future()
 
     def continue_start(self, worker: Any, reply: Any) -> Future[Any] | None:
@@ -204,4 +213,5 @@ class RayCluster:
         return worker.call.remote(call).future()
 
     def kill(self, worker: Any) -> None:
+        self._arrivals.pop(worker, None)
         ray.kill(worker)

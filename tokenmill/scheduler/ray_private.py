@@ -6,6 +6,7 @@ public DNS server, and asks cloud metadata addresses who it is.
 
 import logging
 import os
+import re
 import secrets
 import signal
 import sys
@@ -17,6 +18,8 @@ from contextlib import ExitStack, contextmanager
 from tokenmill.errors import RequestError
 from tokenmill.system import cache
 
+# The release whose private interfaces and tokens have been checked; see docs/development.md.
+PRIVATE_RAY_RELEASE = "2.61"
 # Ray reads its token once in a process, so all of that process's instances share one.
 _LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what selects loopback
@@ -29,10 +32,23 @@ _LOOPBACK_ONLY = {
 _OBJECT_STORE_BYTES = 100 << 20
 _LONGEST_TEMPORARY_ROOT = 20  # Ray's socket paths must fit 107 bytes
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Ray's refusal lists the cluster's versions, then this process's.
+_VERSIONS = re.compile(r"Ray: (\S+)\s+Python: (\S+)")
 
 
 def caller_has_ray() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def installed_ray() -> str:
+    """Its version, without the time that it takes to import."""
+    from importlib.metadata import version
+
+    return version("ray")
+
+
+def can_start_private_ray() -> bool:
+    return installed_ray().startswith(f"{PRIVATE_RAY_RELEASE}.")
 
 
 @contextmanager
@@ -40,6 +56,8 @@ def loopback_only() -> Iterator[None]:
     """While this lasts, any Ray node that this process starts stays on loopback."""
     from unittest import mock
 
+    if not can_start_private_ray():
+        raise RuntimeError(f"Ray {installed_ray()} is not known to stay on loopback.")
     root = tempfile.gettempdir()
     if len(root) > _LONGEST_TEMPORARY_ROOT:
         root = "/tmp"
@@ -80,10 +98,7 @@ def ray_session(address: str | None, cpus: int, gpus: int = 0) -> Iterator[None]
             try:
                 ray.init(address=address, **_QUIET)
             except Exception as error:
-                reason = str(error).strip().partition("\n")[0].rstrip(".")
-                raise RequestError(
-                    f"Cannot join the Ray cluster at {address} ({reason})."
-                ) from None
+                raise _cannot_join(address, error) from None
         else:
             ray.init(
                 address="local",
@@ -97,3 +112,15 @@ def ray_session(address: str | None, cpus: int, gpus: int = 0) -> Iterator[None]
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray replaces it
         yield
+
+
+def _cannot_join(address: str, error: Exception) -> RequestError:
+    versions = _VERSIONS.findall(str(error))
+    if len(versions) == 2:
+        cluster, here = [f"Ray {ray} on Python {python}" for ray, python in versions]
+        return RequestError(
+            f"The cluster at {address} has {cluster}, and this process has {here}; install the "
+            "cluster's versions here."
+        )
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return RequestError(f"Cannot join the Ray cluster at {address} ({reason}).")

@@ -30,6 +30,7 @@ from tokenmill.scheduler.assemble import assemble
 from tokenmill.scheduler.driver import Driver, too_many_errors
 from tokenmill.scheduler.executor import Executor, joins_cluster
 from tokenmill.scheduler.planner import Planner
+from tokenmill.scheduler.ray_private import can_start_private_ray
 from tokenmill.scheduler.retries import keyed, retried, stopped_by
 from tokenmill.scheduler.summary import summarize, summarize_again
 from tokenmill.scheduler.upgrade import OutdatedError, upgrade
@@ -62,6 +63,8 @@ def run_job(
     with ExitStack() as stack:
         stack.callback(progress.close)
         stack.enter_context(_reporting_gpu_faults())
+        if not joins_cluster(options) and not can_start_private_ray():
+            options = roles.without_private_ray(options, progress.note)
         _check_gpus(options)
         folder = output
         if folder is None:
