@@ -240,7 +240,7 @@ class Options(_OfSomeTasks):
     )
     text_unit: str | None = option(
         ("line", "paragraph", "file"),
-        "A row of a text file. Default: line; file for perplexity.",
+        "A row of a text file. Default: line; file for Markdown, code and perplexity.",
         group=INPUT,
         formats=("text",),
     )

@@ -27,7 +27,7 @@ def found(root, source, **options):
     summary = embed(source, **options)
     skipped = [os.path.relpath(entry["file"], root) for entry in summary.skipped]
     assert summary.skipped_files == len(skipped)
-    return summary.table["text"].to_pylist(), skipped
+    return [text.strip() for text in summary.table["text"].to_pylist()], skipped
 
 
 def test_whatever_is_left_out_is_listed(tmp_path):

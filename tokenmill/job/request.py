@@ -11,16 +11,18 @@ import numpy as np
 
 from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
-from tokenmill.errors import RequestError
+from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.output.store import Store
-from tokenmill.io.source.columns import settle_reading
 from tokenmill.io.source.corpus import Source, decode_schema
 from tokenmill.io.source.discovery import Inputs, find_inputs
 from tokenmill.io.source.formats.delimited import DIALECT
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.memory import as_paths, read_memory
+from tokenmill.io.source.peek import settle_reading, unseen_kept_columns
 from tokenmill.io.source.pieces import format_of
 from tokenmill.io.source.reading import Reading
+from tokenmill.job.documents import holds_documents, with_document_defaults, with_document_unit
+from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.job import Job, make_job
 from tokenmill.options import Options, flag
 from tokenmill.progress import Progress
@@ -100,15 +102,37 @@ def make_request(
     task_class = declaration.task_class().variant(models, options)
     reading = task_class.input_columns(_common_reading(options), options)
     _check_file_options(files, reading, options)
+    stored = _stored_settings(task, store, options)
+    has_documents = holds_documents(files, reading)
+    reading = with_document_unit(reading, options, has_documents, stored)
     if paths:
         reading = settle_reading(files, reading)
     else:
         table, reading = read_memory(data, reading)
         files = [InputFile(None, table.nbytes, 0, table)]
-    job, origins = make_job(task, models, options, reading)
+    defaults = task_class.document_defaults(one_result_a_row=_is_npy(store))
+    reads_whole = has_documents and reading.document_unit == "file"
+    chosen = with_document_defaults(options, defaults, reads_whole, stored, progress)
+    job, origins = make_job(task, models, chosen, reading)
     _check_npy(job, store, options)
+    if not job.joined:  # which keeps no columns
+        for name in unseen_kept_columns(files, reading):
+            progress.note(f"--keep names {name!r}, which the first rows lack; it must come later.")
     _note_left_out(inputs, progress)
     return Request(job, origins, models, files, options, inputs.skipped, inputs.folders)
+
+
+def _stored_settings(task: str, store: Store, options: Options) -> dict[str, Any] | None:
+    """Of the output's job, if this run may go on with it."""
+    if options.overwrite:
+        return None
+    try:
+        earlier = store.read_manifest()
+    except MismatchError:  # a run reports it, and a dry run does not mind
+        return None
+    if earlier is None or earlier.fingerprint["task"] != task:
+        return None
+    return with_defaults(earlier.fingerprint)
 
 
 def _note_left_out(inputs: Inputs, progress: Progress) -> None:
@@ -157,8 +181,12 @@ def _check_file_options(files: Sequence[InputFile], reading: Reading, options: O
             )
 
 
+def _is_npy(store: Store) -> bool:
+    return store.output.name.lower().endswith(".npy")
+
+
 def _check_npy(job: Job, store: Store, options: Options) -> None:
-    if not store.output.name.lower().endswith(".npy"):
+    if not _is_npy(store):
         if options.fill is not None:
             raise RequestError("--fill applies only to a .npy output; other formats hold nulls.")
         return

@@ -107,6 +107,11 @@ class Task(ABC):
         return reading
 
     @classmethod
+    def document_defaults(cls, one_result_a_row: bool) -> dict[str, Any]:
+        """Options whose default differs where rows are whole documents."""
+        return {}
+
+    @classmethod
     @abstractmethod
     def resolve(cls, models: Sequence[ModelFile], options: Any) -> Resolved:
         """Settle every setting, or raise a RequestError."""

@@ -7,6 +7,7 @@ import msgspec
 
 from tokenmill.errors import MismatchError
 from tokenmill.io.source.corpus import Source, digest
+from tokenmill.io.source.reading import from_format_1
 from tokenmill.io.stored_json import from_values
 
 FORMAT_VERSION = 2
@@ -125,5 +126,7 @@ def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     arithmetic = [model["arithmetic"] for model in values["models"]]
     values["identity"] = _identity(fingerprint, arithmetic, values["kept"], values["sample_every"])
     values["arithmetic_version"] = fingerprint.pop("arithmetic_version")
+    names = [source["name"] for source in values["inputs"]]
+    values["fingerprint"] = from_format_1(fingerprint, names)
     values["keeps_partitions"] = False
     return values

@@ -1,7 +1,8 @@
-"""Settle the column to compute on. One is chosen unasked only where no other could be meant."""
+"""Choose the column to compute on where no other could be meant, and check that files have it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
@@ -11,47 +12,32 @@ from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.kinds import CONTENT_KINDS, kind_of_field
 from tokenmill.io.source.pieces import format_of, read_pieces
 from tokenmill.io.source.reading import TOOLS, UNREADABLE, Reading, folded, match_column
+from tokenmill.io.source.schemas import unify
 
-_FILES_PEEKED = 16
 _NAMES_LISTED = 20
 _NUMBER = re.compile(r"[-+\d\s.,:/%eE]*")  # or a date
 _COLUMN_NAME = re.compile(r"[^\W\d][\w-]*( \w+)?|0")
 _IDENTIFIER_NAME = re.compile(r"(.*[_ -])?(id|uid|uuid|guid)")
 
 
-def settle_reading(files: Sequence[InputFile], reading: Reading) -> Reading:
-    """Fill in the column and its type from the first files, and check that they have it."""
-    for file in files[:_FILES_PEEKED]:
-        table = _first_piece(file, reading)
-        if not len(table):
-            continue
-        _refuse_unreadable(file, table)
-        if reading.column is None and reading.template is None:
-            reading = replace(reading, column=_choose_column(file, table, reading))
-        check_columns(file, table.schema, reading)
-        if reading.column and not reading.input_type:
-            field = table.field(match_column(reading.column, table.column_names))
-            if kind_of_field(field) in CONTENT_KINDS:
-                reading = replace(reading, input_type=kind_of_field(field))
-    if reading.column is None and reading.template is None:
-        reading = replace(reading, column="text")
-    return replace(reading, input_type=reading.input_type or "text")
+def with_unused_columns(file: InputFile, schema: pa.Schema, reading: Reading) -> pa.Schema:
+    """For a message: the schema, and the columns that --keep spared the reader."""
+    if reading.keep is not None:
+        with suppress(RequestError):
+            for table, _ in read_pieces(file, replace(reading, keep=None, is_peek=True)):
+                return unify([table.schema, schema])
+    return schema
 
 
-def _first_piece(file: InputFile, reading: Reading) -> pa.Table:
-    for table, _ in read_pieces(file, reading):
-        return table
-    return pa.table({})
+def _nested_names(fields: pa.Schema | pa.StructType) -> Iterator[str]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            for name in (*field.type.names, *_nested_names(field.type)):
+                yield f"{field.name}.{name}"
 
 
-def _refuse_unreadable(file: InputFile, table: pa.Table) -> None:
-    first_error = table[UNREADABLE][0].as_py()
-    own_columns = set(table.column_names) - {UNREADABLE, *dict(file.partition)}
-    if first_error and not own_columns:
-        raise RequestError(f"No row of {file.name} can be read; in the first, {first_error}.")
-
-
-def _listing(names: Sequence[str]) -> str:
+def _listing(schema: pa.Schema) -> str:
+    names = dict.fromkeys([*schema.names, *_nested_names(schema)])
     shown = [repr(name[:40]) for name in names if name != UNREADABLE]
     if not shown:
         return "it has no other columns"
@@ -60,7 +46,7 @@ def _listing(names: Sequence[str]) -> str:
     return f"its columns are {', '.join(shown)}"
 
 
-def _choose_column(file: InputFile, table: pa.Table, reading: Reading) -> str:
+def choose_column(file: InputFile, table: pa.Table, reading: Reading) -> str:
     if match_column("text", table.column_names):
         return "text"
     is_csv = format_of(file, reading) in ("csv", "tsv")
@@ -79,7 +65,7 @@ def _choose_column(file: InputFile, table: pa.Table, reading: Reading) -> str:
         header_is_doubtful = not all(map(_COLUMN_NAME.fullmatch, telling_names))
     if len(names) != 1 or kinds[names[0]] not in CONTENT_KINDS or header_is_doubtful:
         raise RequestError(
-            f"{file.name} has no column named text, and {_listing(table.column_names)}; "
+            f"{file.name} has no column named text, and {_listing(table.schema)}; "
             f"choose one with {mend}."
         )
     return names[0]
@@ -116,7 +102,8 @@ def _holds_numbers(column: pa.ChunkedArray) -> bool:
 def check_columns(file: InputFile, schema: pa.Schema, reading: Reading) -> None:
     for name in reading.needed:
         if match_column(name, schema.names) is None:
-            raise RequestError(f"{file.name} has no column {name!r}; {_listing(schema.names)}.")
+            listing = _listing(with_unused_columns(file, schema, reading))
+            raise RequestError(f"{file.name} has no column {name!r}; {listing}.")
     if reading.column is None:
         return
     field = schema.field(match_column(reading.column, schema.names))

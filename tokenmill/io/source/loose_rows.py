@@ -6,14 +6,15 @@ A column that no one Arrow type holds exactly is stored as JSON text.
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from tokenmill.io.source.kinds import CONTENT_KINDS, JSON_OF, kind_of_value
-from tokenmill.io.source.reading import UNREADABLE, Reading, folded
+from tokenmill.io.source.nested import first_step, values_inside
+from tokenmill.io.source.reading import UNREADABLE, Reading, folded, match_column
 
 MAX_COLUMNS = 10_000
 # Past these, a nested value is kept as JSON text.
@@ -131,15 +132,38 @@ def _blame_other_kinds(values: Sequence[Any], expected: str, errors: list[str | 
             errors[row] = errors[row] or f"the value is not {CONTENT_KINDS[expected]}"
 
 
-def table_of_rows(rows: Sequence[Any], errors: list[str | None], reading: Reading) -> pa.Table:
+def table_of_rows(
+    rows: Sequence[Any], errors: list[str | None], reading: Reading, all_columns: bool = False
+) -> pa.Table:
     """A row is a dict of its columns, or the bare value to compute on."""
     column = reading.column or "text"
     records = [row if isinstance(row, dict) else {column: row} for row in rows]
     names = list(dict.fromkeys(chain.from_iterable(records)))
+    if not all_columns:
+        names = [name for name in names if reading.wants(name)]
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"it has more than {MAX_COLUMNS:,} columns")
     columns = {name: [record.get(name) for record in records] for name in names}
+    for name in reading.dotted_names:
+        values = values_inside(records, name, errors)
+        if values is not None:
+            columns[match_column(name, map(str, names)) or name] = values
     return table_of_columns(columns, errors, reading)
+
+
+def nested_columns(
+    columns: Mapping[str, list[Any]], errors: list[str | None], reading: Reading
+) -> dict[str, list[Any]]:
+    """The fields in use that lie inside these columns."""
+    found = {}
+    for name in reading.dotted_names:
+        step = first_step(name, columns)
+        values = None
+        if step and step.rest:
+            values = values_inside(columns[step.key], step.rest, errors)
+        if values is not None:
+            found[name] = values
+    return found
 
 
 def table_of_columns(

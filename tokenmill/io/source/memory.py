@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.errors import RequestError
-from tokenmill.io.source.columns import settle_reading
-from tokenmill.io.source.inputs import InputFile, kind_of
-from tokenmill.io.source.loose_rows import table_of_columns, table_of_rows
+from tokenmill.io.source.inputs import InputFile, is_document, kind_of
+from tokenmill.io.source.loose_rows import nested_columns, table_of_columns, table_of_rows
+from tokenmill.io.source.peek import settle_reading
 from tokenmill.io.source.reading import UNREADABLE, Reading
 
 
@@ -35,7 +35,7 @@ def _names_a_file(item: Any) -> bool:
     if has_spaces and not os.path.exists(item):
         return False
     format, _ = kind_of(item.partition("?")[0])  # a URL may end in a query
-    return format is not None
+    return format is not None or (is_document(item) and "." in item and os.path.isfile(item))
 
 
 def read_memory(data: Any, reading: Reading) -> tuple[pa.Table, Reading]:
@@ -65,10 +65,12 @@ def _as_table(data: Any, reading: Reading) -> pa.Table:
         if isinstance(data, Mapping):
             columns = {str(name): _as_list(values) for name, values in data.items()}
             row_count = max(map(len, columns.values()), default=0)
-            return table_of_columns(columns, [None] * row_count, reading)
+            errors: list[str | None] = [None] * row_count
+            columns |= nested_columns(columns, errors, reading)
+            return table_of_columns(columns, errors, reading)
         rows = _as_list(data)
-        return table_of_rows(rows, [None] * len(rows), reading)
-    except (pa.ArrowException, TypeError, ValueError) as error:
+        return table_of_rows(rows, [None] * len(rows), reading, all_columns=True)
+    except (pa.ArrowException, TypeError, ValueError, IndexError) as error:
         raise RequestError(f"Cannot read this {type(data).__name__} as a table: {error}.") from None
 
 

@@ -54,6 +54,10 @@ class CompareEmbeddings(EmbedTask):
     sampled_column = _SAMPLED_VECTORS
 
     @classmethod
+    def document_defaults(cls, one_result_a_row: bool) -> dict[str, Any]:
+        return super().document_defaults(one_result_a_row=True)
+
+    @classmethod
     def resolve(cls, models: Sequence[ModelFile], options: Any) -> Resolved:
         resolved = super().resolve(models, options)
         text, settings, _ = resolved

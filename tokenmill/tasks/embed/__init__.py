@@ -18,7 +18,7 @@ class VectorOptions(Options):
     max_tokens: int | None = option(int, "The longest input. Default: the model's.", loaded=True)
     long: str | None = option(
         ("truncate", "chunk", "average", "error"),
-        "What to do with longer rows. Default: truncate.",
+        "What to do with longer rows. Default: truncate; chunk if the input has documents.",
         loaded=True,
     )
     overlap: int | None = option(

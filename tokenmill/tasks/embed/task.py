@@ -48,6 +48,10 @@ class EmbedTask(Task):
     settings: EmbedSettings
 
     @classmethod
+    def document_defaults(cls, one_result_a_row: bool) -> dict[str, Any]:
+        return {"long": "average" if one_result_a_row else "chunk"}
+
+    @classmethod
     def resolve(cls, models: Sequence[ModelFile], options: Any) -> Resolved:
         return EmbedResolver(models[0], EmbedOptions.taken_from(options)).resolve()
 

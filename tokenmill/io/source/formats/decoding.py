@@ -13,8 +13,8 @@ from typing import Any, TextIO, TypeVar
 
 import pyarrow as pa
 
-from tokenmill.io.source.inputs import kind_of
-from tokenmill.io.source.reading import MAX_ROW_BYTES, PIECE_BYTES, PIECE_ROWS, Reading
+from tokenmill.io.source.inputs import is_document, kind_of
+from tokenmill.io.source.reading import MAX_ROW_BYTES, PIECE_ROWS, AmbiguousError, Reading
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -40,6 +40,9 @@ _SIGNATURES = {
         "it is compressed; end its name in .gz, .bz2, .zst, .xz or .lz4, whichever it is"
     ),
 }
+# A crash, or a download that set its room aside, leaves whole blocks of zeros.
+_ZEROS = bytes(4096)
+_HOLDS_ZEROS = "it holds a run of zero bytes, so it is damaged or binary"
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -49,7 +52,10 @@ def open_text(raw: pa.NativeFile, name: str, format: str, reading: Reading) -> T
     head = stream.peek(_BLOCK)
     _refuse_other_files(head, reading)
     if named_format is None and reading.format is None:
-        _refuse_unnamed_tables(head, reading)
+        if b"\0" in head and not reading.encoding:
+            raise ValueError("it is not text, and its name gives no format; name one with --format")
+        if not is_document(name):
+            _refuse_unnamed_tables(head, reading)
 
     verbatim = reading.verbatim and format == "text"
     encoding = reading.encoding or "utf-8"
@@ -67,6 +73,8 @@ def _refuse_other_files(head: bytes, reading: Reading) -> None:
     for signature, problem in _SIGNATURES.items():
         if re.match(signature, head):
             raise ValueError(problem)
+    if _ZEROS in head or (head and not head.strip(b"\0")):
+        raise ValueError(_HOLDS_ZEROS)
     if (reading.encoding or "").startswith(("utf-16", "utf-32")):
         return
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or head.count(0) > max(8, len(head) // 4):
@@ -77,14 +85,12 @@ def _refuse_unnamed_tables(head: bytes, reading: Reading) -> None:
     """Where nothing names the format, a file is lines of text only if it can be nothing else."""
     lines = head.split(b"\n")[:-1]  # the last may be cut
     problem = None
-    if b"\0" in head and not reading.encoding:
-        problem = "it is not text"
-    elif _JSON_START.match(head):
+    if _JSON_START.match(head):
         problem = "it looks like JSON"
     elif reading.text_unit == "line" and _look_like_a_table(lines):
         problem = "it looks like a table"
     if problem:
-        raise ValueError(f"{problem}, and its name gives no format; name one with --format")
+        raise AmbiguousError(f"{problem}, and its name gives no format; name one with --format")
 
 
 def _look_like_a_table(lines: list[bytes]) -> bool:
@@ -98,7 +104,7 @@ def _look_like_a_table(lines: list[bytes]) -> bool:
 
 def _decompressed(raw: pa.NativeFile, compression: str | None) -> Any:
     if compression is None:
-        return raw
+        return _WithoutZeros(raw)
     if compression == "xz":
         return _XzStreams(raw)
     if compression == "zstd":  # Arrow's reader has no setting for long windows
@@ -106,12 +112,31 @@ def _decompressed(raw: pa.NativeFile, compression: str | None) -> Any:
     return pa.CompressedInputStream(raw, compression)
 
 
+class _WithoutZeros(io.RawIOBase):
+    """It raises one read late, so that a file's first block can show what else it is."""
+
+    def __init__(self, raw: pa.NativeFile) -> None:
+        self._raw = raw
+        self._has_zeros = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._has_zeros:
+            raise ValueError(_HOLDS_ZEROS)
+        block = self._raw.read(len(buffer))
+        self._has_zeros = _ZEROS in block
+        buffer[: len(block)] = block
+        return len(block)
+
+
 class _XzStreams(io.RawIOBase):
     """Zeros may pad the streams of an xz file, and `lzma.open` ends, silently, at the first."""
 
     def __init__(self, raw: pa.NativeFile) -> None:
         self._raw = raw
-        self._decoder = lzma.LZMADecompressor()
+        self._decoder = lzma.LZMADecompressor(lzma.FORMAT_XZ)
 
     def readable(self) -> bool:
         return True
@@ -124,7 +149,7 @@ class _XzStreams(io.RawIOBase):
                 block = self._start_of_next_stream()
                 if not block:
                     return 0
-                self._decoder = lzma.LZMADecompressor()
+                self._decoder = lzma.LZMADecompressor(lzma.FORMAT_XZ)
             elif self._decoder.needs_input:
                 block = self._raw.read(_BLOCK)
                 if not block:
@@ -164,14 +189,14 @@ def _blocks_of_lines(file: TextIO) -> Iterator[list[str]]:
         yield lines
 
 
-def batched(rows: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def batched(rows: Iterable[T], size_of: Callable[[T], int], piece_bytes: int) -> Iterator[list[T]]:
     """Rows enough for a piece at a time."""
     batch: list[T] = []
     size = 0
     for row in rows:
         batch.append(row)
         size += size_of(row)
-        if size >= PIECE_BYTES or len(batch) == PIECE_ROWS:
+        if size >= piece_bytes or len(batch) == PIECE_ROWS:
             yield batch
             batch = []
             size = 0

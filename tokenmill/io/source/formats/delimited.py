@@ -15,8 +15,15 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from tokenmill.io.source.formats.decoding import batched, lines_of
-from tokenmill.io.source.loose_rows import table_of_columns
-from tokenmill.io.source.reading import MAX_ROW_BYTES, Reading, match_column
+from tokenmill.io.source.loose_rows import nested_columns, table_of_columns
+from tokenmill.io.source.nested import first_step
+from tokenmill.io.source.reading import (
+    MAX_ROW_BYTES,
+    PIECE_BYTES,
+    AmbiguousError,
+    Reading,
+    match_column,
+)
 
 DIALECT = b"tokenmill.dialect"  # in a schema's metadata: JSON of the delimiter and the quote
 _DELIMITERS = ",\t;|"
@@ -76,7 +83,7 @@ class _Layout:
             if index and max(widths[: index + 1]) == 1:  # in one column, all rows look alike
                 is_set_apart = self.has_gap_above(index) and not self.rows[0][0].isidentifier()
                 is_header = is_set_apart or reading.column is not None
-            if is_header and all(match_column(name, row) for name in wanted):
+            if is_header and all(first_step(name, row) for name in wanted):
                 self.titles = index
                 self.is_named = True
                 return
@@ -118,7 +125,7 @@ def _choose_layout(sample: list[str], reading: Reading, tabs: bool) -> _Layout:
         delimiters.append("none")
     if len(delimiters) > 1:
         choices = " or ".join(map(repr, delimiters))
-        raise ValueError(f"its delimiter could be {choices}; say which with --delimiter")
+        raise AmbiguousError(f"its delimiter could be {choices}; say which with --delimiter")
     return splitting[0]
 
 
@@ -129,7 +136,7 @@ def _refuse_possible_title(layout: _Layout, reading: Reading) -> None:
     cells = [row[0] for row in layout.rows[:3]]
     is_above_text = match_column("text", cells) and not cells[0].isidentifier()
     if is_above_text or layout.has_gap_above(1):
-        raise ValueError(f"{cells[0][:40]!r} may be a title or the header; give --column")
+        raise AmbiguousError(f"{cells[0][:40]!r} may be a title or the header; give --column")
 
 
 def _column_names(layout: _Layout, reading: Reading) -> list[str]:
@@ -176,7 +183,7 @@ def read_delimited(file: TextIO, reading: Reading, tabs: bool) -> Iterator[pa.Ta
     names = _column_names(layout, reading)
     data = chain(sample[layout.data_start :], lines)
     rows = filter(_is_row, _rows(data, dialect, len(names), layout.data_start))
-    batches = batched(rows, lambda row: sum(map(len, row)))
+    batches = batched(rows, lambda row: sum(map(len, row)), reading.piece_bytes)
     yield _table(next(batches, []), names, dialect, reading)  # even a header alone has columns
     for batch in batches:
         yield _table(batch, names, dialect, reading)
@@ -188,7 +195,7 @@ def _has_quoted_cell(line: str) -> bool:
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
-    return next(batched(islice(lines, _SAMPLE_LINES), len), [])
+    return next(batched(islice(lines, _SAMPLE_LINES), len, PIECE_BYTES), [])
 
 
 def _rows(lines: Iterator[str], dialect: _Dialect, width: int, done: int) -> Iterator[list[str]]:
@@ -230,7 +237,7 @@ def _choose_quote(lines: list[str], width: int, first_line: int) -> str:
         return "none"
     if any('""' in line for line in lines) or not (literal_fits or swallows_rows):
         return '"'
-    raise ValueError(
+    raise AmbiguousError(
         f"the quotes in line {first_line:,} may enclose a cell or be part of its text; "
         "pass --quote '\"' or --quote none"
     )
@@ -246,9 +253,14 @@ def _table(
                 f"the row has {len(row)} cells, and the table {len(names)} columns; "
                 f"quote any that hold {dialect.delimiter!r}"
             )
+    steps = [first_step(name, names) for name in reading.dotted_names]
+    parents = [step.key for step in steps if step]
     columns = {}
     for index, name in enumerate(names):
-        columns[name] = [row[index] if index < len(row) else None for row in rows]
+        if reading.wants(name) or name in parents:
+            columns[name] = [row[index] if index < len(row) else None for row in rows]
+    columns |= nested_columns(columns, errors, reading)
+    columns = {name: cells for name, cells in columns.items() if reading.wants(name)}
     delimiter = "none" if dialect.delimiter == _ONE_COLUMN else dialect.delimiter
     found = json.dumps({"delimiter": delimiter, "quote": dialect.quote or "none"})
     return table_of_columns(columns, errors, reading).replace_schema_metadata({DIALECT: found})

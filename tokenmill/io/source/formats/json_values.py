@@ -14,7 +14,8 @@ import pyarrow as pa
 from tokenmill.io.source.formats.decoding import batched, bounded, newline_lines
 from tokenmill.io.source.kinds import kind_of_value
 from tokenmill.io.source.loose_rows import table_of_rows
-from tokenmill.io.source.reading import Reading, match_column
+from tokenmill.io.source.nested import first_step
+from tokenmill.io.source.reading import Reading
 
 _BLOCK = 1 << 16
 _LONGEST_WORD = 16  # such as -Infinity or an escape, which the end of a block may cut
@@ -31,17 +32,17 @@ def read_json(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
         rows = _values(scanner)
     else:
         lines = filterfalse(str.isspace, scanner.remaining_lines())
-        for some in batched(lines, len):
+        for some in batched(lines, len, reading.piece_bytes):
             yield _table_of_lines(some, reading)
         return
-    for batch in batched(rows, size_of=itemgetter(1)):
+    for batch in batched(rows, itemgetter(1), reading.piece_bytes):
         yield table_of_rows([value for value, _ in batch], [None] * len(batch), reading)
 
 
 def _is_one_row(scanner: "_Scanner", column: str) -> bool:
     """Whether the array that opens the file holds a row's ids or messages, and not rows."""
     first = scanner.first_item()
-    if isinstance(first, dict) and match_column(column, first):
+    if isinstance(first, dict) and first_step(column, first):
         return False
     return kind_of_value([first]) in ("ids", "chat")
 

@@ -11,8 +11,11 @@ from tokenmill.io.source.loose_rows import table_of_columns
 from tokenmill.io.source.reading import MAX_ROW_BYTES, PIECE_BYTES, Reading
 
 
-def read_text(file: TextIO, reading: Reading) -> Iterator[pa.Table]:
-    for batch in batched(_rows(file, reading.text_unit), len):
+def read_text(file: TextIO, unit: str, reading: Reading) -> Iterator[pa.Table]:
+    rows = _rows(file, unit)
+    if unit == "file" and reading.is_peek:
+        rows = iter([file.read(reading.piece_bytes)])
+    for batch in batched(rows, len, reading.piece_bytes):
         yield table_of_columns({"text": batch}, [None] * len(batch), reading)
 
 
