@@ -5,10 +5,13 @@ import os
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import fs
 from support import BERT, cli_json, read
 
 import tokenmill
 from tokenmill import RequestError
+from tokenmill.io.location import Location
+from tokenmill.io.source import listing
 from tokenmill.io.source.discovery import find_inputs
 
 
@@ -102,6 +105,17 @@ REPOSITORY = [
 ]
 
 
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """The test's folder, listed as an object store is."""
+    name = "s3://bucket"
+    storage = fs.SubTreeFileSystem(str(tmp_path.parent), fs.LocalFileSystem())
+    root = Location(name, tmp_path.name, storage)
+    parse = Location.parse
+    monkeypatch.setattr(Location, "parse", lambda text: root if text == name else parse(text))
+    return name
+
+
 def chosen(root, *arguments, **globs):
     files = find_inputs(arguments or [root], [], **globs).files
     return " ".join(os.path.relpath(file.name, root) for file in files)
@@ -126,9 +140,22 @@ def chosen(root, *arguments, **globs):
         ("", "*.md old", "data/a.jsonl"),
     ],
 )
-def test_include_and_exclude(tmp_path, include, exclude, names):
+def test_include_and_exclude(tmp_path, bucket, include, exclude, names):
     write(tmp_path, *REPOSITORY)
-    assert chosen(tmp_path, include=include.split(), exclude=exclude.split()) == names
+    globs = {"include": include.split(), "exclude": exclude.split()}
+    assert chosen(tmp_path, **globs) == names
+    remote = find_inputs([bucket], [], **globs).files
+    assert " ".join(file.name.removeprefix(f"{bucket}/") for file in remote) == names
+
+
+def test_many_remote_arguments_are_found_in_their_folders_listing(tmp_path, bucket, monkeypatch):
+    names = [f"in/{number}.txt" for number in range(9)]
+    write(tmp_path, *names)
+    monkeypatch.setattr(listing, "_FEW_ARGUMENTS", 4)
+    monkeypatch.delattr(Location, "info")
+    uris = [f"{bucket}/{name}" for name in names]
+    files = find_inputs(uris, [], exclude=[uris[0]]).files
+    assert [(file.name, file.size) for file in files] == [(uri, 9) for uri in uris[1:]]
 
 
 def test_a_bad_file_is_excluded_however_it_is_named(tmp_path, monkeypatch):

@@ -114,3 +114,11 @@ def test_a_hub_that_cannot_be_reached_gives_a_sentence(monkeypatch):
     )
     with pytest.raises((RequestError, StorageError), match=r"hf://datasets/a/b/c\.csv.*not known"):
         tokenmill.embed("hf://datasets/a/b/c.csv", BERT)
+
+
+@pytest.mark.parametrize("key", ["", "/", "/a b/c#d?.txt", "/a%20b/[0-9]*", "/in/"])
+def test_uris_that_share_a_client_are_parsed_as_any_other(key):
+    uri = f"s3://key:se/cret@bucket{key}?region=us-east-1&endpoint_override=127.0.0.1:1"
+    first, second = Location.parse_all([uri, uri])
+    assert first == Location.parse(uri)
+    assert first.filesystem is second.filesystem

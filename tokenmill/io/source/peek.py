@@ -129,13 +129,15 @@ def settle_reading(files: Sequence[InputFile], reading: Reading) -> Reading:
 
 
 def _first_choice(files: Sequence[InputFile], reading: Reading) -> str:
-    for start in _starts(files[:_MOST_FILES], replace(reading, keep=None)):
+    reading = replace(reading, keep=None)
+    for file in files[:_MOST_FILES]:
+        start = _Start(file, replace(reading, is_peek=True))
         if match_column("text", start.schema.names):
             break
         if len(start.first_piece):  # a choice deserves a piece of the full size
-            whole = _Start(start.file, replace(reading, keep=None))
+            whole = _Start(file, reading)
             if not whole.damage:
-                return choose_column(start.file, whole.first_piece, reading)
+                return choose_column(file, whole.first_piece, reading)
     return "text"
 
 
