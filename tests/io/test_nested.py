@@ -84,6 +84,11 @@ def test_a_key_with_a_dot_wins_and_lists_are_numbered(convert):
     assert list(table.to_pylist()[0].values())[:3] == ["real", "inner", "1"]
 
 
+def test_a_kept_field_is_not_a_column_to_choose():
+    table = embed([{"body": [5, 6], "meta": '{"ids": [7]}'}], input_type="ids", keep="meta.ids")
+    assert table["n_tokens"].to_pylist() == [2]
+
+
 def test_a_map(tmp_path):
     meta = pa.array([[("text", "a")], [("other", "b")]], pa.map_(pa.string(), pa.string()))
     pq.write_table(pa.table({"meta": meta}), tmp_path / "a.parquet")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -42,7 +43,8 @@ def read_memory(data: Any, reading: Reading) -> tuple[pa.Table, Reading]:
     """The data as a table, and `reading` with its column and type filled in."""
     if isinstance(data, Iterator):
         data = list(data)
-    table = _as_table(data, reading)
+    # A field that is only kept must not be taken for the column to compute on.
+    table = _as_table(data, replace(reading, keep=None))
     settled = settle_reading([InputFile(None, 0, 0, table)], reading)
     if UNREADABLE in table.column_names:
         # Loose rows are checked against the column's type, which is known only now.
