@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from contenders import tokenmill
 from measuring import MemoryWatch, sentences, verdict
+from tokenmill.io.source.corpus import Piece, Source
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.core.checkpoint.model_file import open_model
@@ -22,7 +23,6 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.output.store import Store
-from tokenmill.io.source.corpus import Piece, Source
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.stored_json import to_json

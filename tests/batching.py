@@ -19,9 +19,10 @@ if "tokenmill.server.batches.child" in sys.orig_argv:
     from tokenmill.scheduler import plan
 
     def commit_slowly(*arguments, commit=Store.commit_part):
-        commit(*arguments)
+        part = commit(*arguments)
         if os.path.exists(os.path.join(os.path.dirname(__file__), "slow")):
             time.sleep(0.1)
+        return part
 
     os.sched_setscheduler = lambda *arguments: None
     plan._SHARD_BYTES = 4000

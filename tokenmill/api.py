@@ -36,7 +36,7 @@ class Summary(dict[str, Any]):
         store = self.__dict__.get("store")
         if not store or store.output.name.lower().endswith((".npy", ".jsonl")):
             raise RequestError("Only a job that ran, with a Parquet output or none, has a table.")
-        files = [store.single_file] if store.single_file else map(store.part, store.part_numbers())
+        files = [store.single_file] if store.single_file else store.part_locations()
         return pa.concat_tables(map(read_parquet, files))
 
     def __str__(self) -> str:

@@ -31,6 +31,10 @@ class JobError(TokenmillError, RuntimeError):
     """A job started and could not finish. What it committed stays, and it can be resumed."""
 
 
+class TakenOverError(JobError):
+    """Another driver has begun to write to the same output."""
+
+
 class StorageError(JobError):
     """Storage went on failing for as long as it was retried."""
 

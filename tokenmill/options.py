@@ -19,6 +19,7 @@ _TABLES = ("csv", "tsv")
 TEXT_FORMATS = ("text", "jsonl", "json", *_TABLES)
 FORMATS = ("parquet", "arrow", *TEXT_FORMATS)
 DEFAULT_DEVICE = "cpu"
+_MOST_SHARES = 50_000
 
 # The groups of `--help`, in order.
 COMMON = "Common options"
@@ -133,6 +134,16 @@ def _count_or_percentage(value: Any) -> str:
     return str(value)
 
 
+def _share(value: Any) -> tuple[int, int]:
+    if isinstance(value, list | tuple):
+        value = "/".join(map(str, value))
+    wanted = f"I/N, with I from 0 to N - 1 and N up to {_MOST_SHARES:,}"
+    _require(re.fullmatch(r"\d+/\d+", str(value)), wanted)
+    index, count = map(int, value.split("/"))
+    _require(index < count <= _MOST_SHARES, wanted)
+    return index, count
+
+
 def _character(value: Any) -> str:
     if value in ("tab", "\\t"):
         return "\t"
@@ -184,6 +195,12 @@ class Options(_OfSomeTasks):
     )
     overwrite: bool | None = option(
         bool, "Replace an earlier job's files in the output.", group=COMMON, negatable=False
+    )
+    refresh: bool | None = option(
+        bool,
+        "Bring the output in line with inputs that were edited, removed or moved.",
+        group=COMMON,
+        negatable=False,
     )
 
     template: str | None = option(
@@ -281,6 +298,12 @@ class Options(_OfSomeTasks):
     address: str | None = option(
         str, "A Ray cluster to join. Default: RAY_ADDRESS, else a private one.", group=RUNNING
     )
+    array: tuple[int, int] | None = option(
+        str, "Do share I (from 0) of N, as I/N, without Ray.", group=RUNNING, parse=_share
+    )
+    retry_failed: bool | None = option(
+        bool, "Compute again the rows that have an _error.", group=RUNNING, negatable=False
+    )
     shard_rows: int | None = option(
         int, "Rows in a shard. Default: up to a minute of work.", group=RUNNING
     )
@@ -296,6 +319,12 @@ class Options(_OfSomeTasks):
             raise RequestError("Give --column or --template, not both.")
         if self.quote not in (None, "none") and self.quote == self.delimiter:
             raise RequestError("--quote and --delimiter must differ.")
+        if self.overwrite and (self.refresh or self.retry_failed):
+            raise RequestError(
+                "--overwrite keeps no result; leave out --refresh and --retry-failed."
+            )
+        if self.array and (self.address or self.workers):
+            raise RequestError("A share of an --array runs without Ray; give it --threads instead.")
 
     @classmethod
     @cache

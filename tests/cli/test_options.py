@@ -48,6 +48,7 @@ class Case:
 
 
 TABLE = b"text,query\n'a b',c\n"
+NULL_ROW = b'{"text": "a b", "query": "c"}\n{"text": null}\n'
 CASES = {
     "column": Case("body"),
     "template": Case("{body} {query}"),
@@ -96,6 +97,9 @@ CASES = {
     "shard_rows": Case(1),
     "max_errors": Case(0, file=("a.jsonl", b'{"text": "a b", "query": "c"}\n{"text": 5}\n')),
     "overwrite": Case(True),
+    "refresh": Case(True),
+    "retry_failed": Case(True, file=("a.jsonl", NULL_ROW)),
+    "array": Case("0/2"),
     "dry_run": Case(True),
 }
 
@@ -158,7 +162,7 @@ def traces(summary, folder, choices):
         return str(summary)
     noticed = {"choices": set(choices), "files": sorted(path.name for path in folder.iterdir())}
     noticed |= {key: summary.get(key) for key in ("shards", "shards_reused", "groups", "dry_run")}
-    if (folder / "out").exists():
+    if (folder / "out/_SUCCESS").exists():
         noticed["table"] = summary.table.drop_columns("_file").to_pylist()
         noticed["query"] = json.loads((folder / "out/_manifest.json").read_text())["query_prompt"]
     return noticed
@@ -189,8 +193,10 @@ def test_a_job_acts_on_an_option_or_refuses_it(tmp_path, choices, work, name):
     outcomes = []
     for each in (options, given):
         shutil.rmtree(output, ignore_errors=True)
-        if name == "overwrite":
+        if name in ("overwrite", "retry_failed"):
             run(task, data, model, output, options)
+        if name == "refresh":
+            run(task, data | {"body": ["a", "b", "c"]}, model, output, options)
         choices.clear()
         outcomes.append(traces(run(task, data, model, output, each), tmp_path, choices))
     without, with_option = outcomes

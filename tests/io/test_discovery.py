@@ -58,7 +58,7 @@ def test_links_neither_double_a_file_nor_loop(tmp_path, pattern):
     (root / "v2/up").symlink_to("../..")
     (tmp_path / "elsewhere/back").symlink_to(root)
     summary = embed(f"{root}{pattern}")
-    assert summary.table["_file"].to_pylist() == [f"{root}/more/b.txt", f"{root}/v2/a.txt"]
+    assert summary.table["_file"].to_pylist() == ["more/b.txt", "v2/a.txt"]
     reasons = {entry["file"]: entry["reason"] for entry in summary.skipped}
     assert reasons[f"{root}/latest/a.txt"] == f"another name for {root}/v2/a.txt"
 

@@ -15,8 +15,7 @@ from support import BERT, GPT2, LLAMA, SAMPLE, cli, texts, vectors, write_lines
 
 import tokenmill
 from tokenmill import JobError, RequestError
-from tokenmill.io.source import corpus, pieces
-from tokenmill.io.source.formats import columnar
+from tokenmill.io.source import stream
 
 ROWS = ["plain", 'a, "quoted"; one', "caf\u00e9 \u2028 雪", "tab-free | bar", "007"]
 TABLE = pa.table({"id": ["007", "2", "3", "4", "5"], "text": ROWS})
@@ -86,16 +85,12 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("staged", [False, True])
-def test_every_format_gives_the_same_rows(tmp_path, monkeypatch, name, staged):
-    if staged:
-        monkeypatch.setattr(pieces, "_SMALL_FILE", 0)
-        monkeypatch.setattr(columnar, "_LARGEST_ROW_GROUP", 0)
+def test_every_format_gives_the_same_rows(tmp_path, name):
     (path := tmp_path / name).write_bytes(FILES[name])
     table = embed(path, shard_rows=3)
     np.testing.assert_array_equal(vectors(table), vectors(embed(ROWS)))
     assert table["_row"].to_pylist() == [0, 1, 2, 3, 4]
-    assert set(table["_file"].to_pylist()) == {str(path)}
+    assert set(table["_file"].to_pylist()) == {name}
     if "id" in table.column_names and "unquoted" not in name:
         assert table["id"][0].as_py() == "007"
 
@@ -248,10 +243,9 @@ def test_a_job_with_no_good_row_fails(tmp_path):
 
 
 def test_a_huge_row_group_is_read_once(tmp_path, monkeypatch):
-    rows, reads, read_pieces = texts(3000), [], corpus.read_pieces
+    rows, reads, read_pieces = texts(3000), [], stream.read_pieces
     pq.write_table(pa.table({"text": rows}), tmp_path / "a.parquet")
-    monkeypatch.setattr(columnar, "_LARGEST_ROW_GROUP", 1000)
-    monkeypatch.setattr(corpus, "read_pieces", lambda *a: (reads.append(a), read_pieces(*a))[1])
+    monkeypatch.setattr(stream, "read_pieces", lambda *a: (reads.append(a), read_pieces(*a))[1])
     summary = tokenmill.embed(tmp_path / "a.parquet", BERT, tmp_path / "out", shard_rows=100)
     assert (summary.shards, len(reads), summary.table["text"].to_pylist()) == (30, 1, rows)
     assert not (tmp_path / "out/_staging").exists()

@@ -249,8 +249,8 @@ import pytest, ray, tokenmill
 from tokenmill.scheduler import retries
 from tokenmill.scheduler import driver
 ray.init(address={cluster.address!r})
-real = driver.Driver._target
-driver.Driver._target = lambda *arguments: real(*arguments)._replace(kept=None)
+real = driver.Driver._next_target
+driver.Driver._next_target = lambda *arguments: real(*arguments)._replace(store=None)
 with pytest.raises(retries.BugError, match=r"(?s)Traceback.*worker.py.*AttributeError"):
     tokenmill.embed(["fig"], {BERT!r}, {str(tmp_path / "out")!r}, workers=1)
 tokenmill.system.code_hash.source_hash = lambda patterns: "edited"

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ import tokenmill
 from tokenmill import JobError
 from tokenmill.io.checksum import is_sealed
 from tokenmill.io.output.store import Store
-from tokenmill.io.source import corpus as corpus_module
-from tokenmill.scheduler import driver, run
+from tokenmill.io.source import stream
+from tokenmill.scheduler import attempt
 from tokenmill.scheduler.status import read_status
 
 ROWS = texts(120)
@@ -93,22 +94,13 @@ def test_a_cut_summary_is_written_again_without_computing(tmp_path, name):
 
 
 @pytest.mark.parametrize("how", ["zeros", "gone"])
-@pytest.mark.parametrize(
-    ("pattern", "options"),
-    [
-        ("*.arrows", {}),
-        ("*.json", {}),
-        ("*.arrows", {"limit": 1}),
-        ("*.arrows", {"protocol": "hf"}),
-        ("*.npy", {"shard_rows": 1}),
-    ],
-)
-def test_what_was_staged_and_is_lost_is_staged_again(tmp_path, monkeypatch, pattern, options, how):
+@pytest.mark.parametrize("pattern", ["*.shard", "*.npy"])
+def test_what_was_staged_and_is_lost_is_staged_again(tmp_path, monkeypatch, pattern, how):
     source = tmp_path / "a.txt.gz"
     source.write_bytes(gzip.compress(" ".join(ROWS[:30]).encode()))
 
     def job(out=tmp_path / "out"):
-        return tokenmill.perplexity(source, LLAMA, out, context=32, **options)
+        return tokenmill.perplexity(source, LLAMA, out, context=32, shard_rows=1)
 
     stop_before_any_part(monkeypatch, job)
     staged = list((tmp_path / "out/_staging").glob(pattern))
@@ -120,10 +112,10 @@ def test_what_was_staged_and_is_lost_is_staged_again(tmp_path, monkeypatch, patt
 
 
 @pytest.mark.parametrize("time_is_put_back", [False, True])
-def test_an_input_that_is_rewritten_while_it_is_staged(tmp_path, monkeypatch, time_is_put_back):
+def test_an_input_that_is_rewritten_as_it_is_read(tmp_path, monkeypatch, time_is_put_back):
     source = write_lines(tmp_path / "a.txt", ["old"] * 3)
     before = source.stat()
-    read_pieces = corpus_module.read_pieces
+    read_pieces = stream.read_pieces
 
     def rewrite(rows):
         write_lines(source, rows)
@@ -131,11 +123,12 @@ def test_an_input_that_is_rewritten_while_it_is_staged(tmp_path, monkeypatch, ti
             os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def rewritten_first(*arguments):
+        time.sleep(0.02)  # a file system's clock is coarse
         rewrite(["old", "new", "new"])
         return read_pieces(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(corpus_module, "read_pieces", rewritten_first)
+        patch.setattr(stream, "read_pieces", rewritten_first)
         with pytest.raises(JobError, match="changed"):
             tokenmill.embed(source, BERT, tmp_path / "out", limit=3)
     rewrite(["old"] * 3)
@@ -143,19 +136,17 @@ def test_an_input_that_is_rewritten_while_it_is_staged(tmp_path, monkeypatch, ti
     assert table["text"].to_pylist() == ["old"] * 3
 
 
-@pytest.mark.parametrize(
-    ("owner", "step", "how"), [(driver.Driver, "_check_parts", "zeros"), (run, "assemble", "gone")]
-)
-def test_a_single_file_is_never_made_of_damaged_parts(tmp_path, monkeypatch, owner, step, how):
+@pytest.mark.parametrize(("step", "how"), [("add_up", "zeros"), ("assemble", "gone")])
+def test_a_single_file_is_never_made_of_damaged_parts(tmp_path, monkeypatch, step, how):
     out = tmp_path / "v.npy"
-    real = getattr(owner, step)
+    real = getattr(attempt, step)
 
-    def damaged_first(*arguments):
+    def damaged_first(*arguments, **options):
         damage(tmp_path / "v.npy.tokenmill/part-0000000001.parquet", how)
-        real(*arguments)
+        return real(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, step, damaged_first)
+        patch.setattr(attempt, step, damaged_first)
         with pytest.raises(JobError, match="same command"):
             tokenmill.embed(ROWS, BERT, out, shard_rows=40)
     assert not out.exists()

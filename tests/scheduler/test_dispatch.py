@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future
 
 import pytest
@@ -11,12 +12,8 @@ import pytest
 from tokenmill import JobError
 from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.retries import BugError, run_shard
-from tokenmill.workers.calls import ComputeShard, Ping, TryRows
-from tokenmill.workers.shard import Shard
-
-
-class Rows:
-    rows = 50
+from tokenmill.workers.calls import ComputeShard, Ping, StageShard, TryRows
+from tokenmill.workers.reader import ShardRef
 
 
 class Pretend:
@@ -55,14 +52,15 @@ def _hurry(monkeypatch):
 
 
 def run(cluster, count, calls_at_once=1):
-    works = (run_shard(Shard(index, "", 0, (Rows,), 0.001), None) for index in range(count))
-    return sorted(Dispatcher(cluster, lambda _: None, calls_at_once).run(works, count))
+    shards = [ShardRef("a", number, rows=50, nominal_seconds=0.001) for number in range(count)]
+    works = deque(run_shard(ComputeShard(shard, None, nominal_seconds=0.001)) for shard in shards)
+    return sorted(Dispatcher(cluster, lambda _: None, calls_at_once).run(works))
 
 
 def receipt(call):
     if isinstance(call, ComputeShard):
-        return call.shard.index, sorted(call.shard.poison_rows)
-    return None
+        return call.shard.number, sorted(call.shard.poison_rows)
+    return call.shard if isinstance(call, StageShard) else None
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -80,7 +78,7 @@ def test_random_deaths_lose_and_double_nothing(seed, calls_at_once):
 
 def test_poison_rows_are_found():
     def behave(worker, call):
-        if isinstance(call, Ping) or call.shard.index != 1:
+        if isinstance(call, Ping | StageShard) or call.shard.number != 1:
             return receipt(call)
         rows = range(call.start, call.stop) if isinstance(call, TryRows) else range(50)
         if set(rows) & ({7, 31} - call.shard.poison_rows.keys()):
@@ -124,13 +122,13 @@ def test_shards_that_share_a_worker_with_a_poison_row_are_not_blamed(size):
     searched = set()
 
     def behave(worker, call):
-        if isinstance(call, Ping):
-            return None
+        if isinstance(call, Ping | StageShard):
+            return receipt(call)
         rows = range(50)
         if isinstance(call, TryRows):
-            searched.add(call.shard.index)
+            searched.add(call.shard.number)
             rows = range(call.start, call.stop)
-        if call.shard.index == 5 and 7 in rows and 7 not in call.shard.poison_rows:
+        if call.shard.number == 5 and 7 in rows and 7 not in call.shard.poison_rows:
             raise ProcessLookupError
         return receipt(call)
 
@@ -215,3 +213,18 @@ def test_a_cluster_with_no_room_is_reported(monkeypatch):
     cluster.spawn = lambda: (0, Future())
     with pytest.raises(JobError, match="No worker became ready"):
         run(cluster, 1)
+
+
+def test_a_stream_stays_with_its_worker():
+    workers_of = {"a": set(), "b": set()}
+
+    def behave(worker, call):
+        workers_of[call.shard.stream].add(worker)
+        return receipt(call)
+
+    def read(stream):
+        for number in range(20):
+            yield ComputeShard(ShardRef(stream, number), None, reads_on=True)
+
+    list(Dispatcher(Pretend(behave), lambda _: None).run(deque(map(read, workers_of))))
+    assert [len(workers) for workers in workers_of.values()] == [1, 1]

@@ -16,12 +16,13 @@ from tokenmill.core.backends.reference import ReferenceOps
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.core.models.batch import Batch
 from tokenmill.io.output.manifest import Manifest
-from tokenmill.io.source.corpus import Piece, Source
+from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.units import Span
 from tokenmill.job.job import make_job
 from tokenmill.scheduler import roles
 from tokenmill.scheduler.executor import Executor
-from tokenmill.scheduler.plan import extend_plan
+from tokenmill.scheduler.plan import Plan, make_units
 from tokenmill.scheduler.ray_private import loopback_only
 from tokenmill.system import machine
 from tokenmill.tasks.registry import check_options
@@ -110,16 +111,16 @@ def test_a_stop_does_not_wait_for_the_shards_in_hand(monkeypatch):
     all_in_hand = threading.Barrier(roles.SHARDS_ON_A_GPU, timeout=60)
     finished = []
 
-    def run(worker, shard, target):
+    def commit(worker, shard, *_):
         all_in_hand.wait()
-        if shard.index == 0:
+        if shard.number == 0:
             raise KeyboardInterrupt
         for _ in range(2000):
             worker.advance(1, 1)
             time.sleep(0.01)
-        finished.append(shard.index)
+        finished.append(shard.number)
 
-    monkeypatch.setattr(Worker, "run", run)
+    monkeypatch.setattr(Worker, "_commit", commit)
     with pytest.raises(KeyboardInterrupt):
         tokenmill.embed(texts(4), BERT, device="cuda", precision="high", shard_rows=1)
     assert finished == []
@@ -154,10 +155,9 @@ def gpu_job(**given):
 @pytest.mark.parametrize("products", [21_000_000, 600_000_000, 8_000_000_000])
 def test_a_gpus_shards_take_seconds(products):
     job = replace(gpu_job()[0], products_per_token=products)
-    pieces = [Piece(rows=10_000, tokens=10**6, bytes=4 * 10**6)] * 1000
-    manifest = Manifest({}, [], 0)
-    extend_plan(manifest, job, [Source("a", 0, 0, "", "row groups", pieces=pieces)], None)
-    assert 2 <= 10**9 * job.seconds_per_token / len(manifest.shard_ends) <= 20
+    plan = Plan(Manifest({}, [], 0), {"a.txt": InputFile(None, 0, 0)})
+    (unit,) = make_units(job, plan, [Span("a.txt", 4 * 10**9, "")])
+    assert 1.99 <= unit.shard_size.tokens * job.seconds_per_token <= 20
 
 
 def test_gpus_divide_the_cores_and_every_core_reads(monkeypatch):

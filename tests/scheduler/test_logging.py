@@ -21,17 +21,17 @@ def test_the_log_tells_a_jobs_story_without_its_text(tmp_path, monkeypatch, capl
     def failing_twice(*arguments):
         if failures:
             raise failures.pop()
-        commit(*arguments)
+        return commit(*arguments)
 
     monkeypatch.setattr(Store, "commit_part", failing_twice)
     with caplog.at_level(logging.INFO, "tokenmill"):
         tokenmill.embed(ROWS, BERT, tmp_path)
     events = [
-        "Planned 3 shards for 3 rows",
-        "Part 1 is damaged",
-        "Retrying computing shard 1, since its worker was lost: it ran out of memory",
+        "Passing over part-0000000001.parquet, which is damaged",
+        "Planned 1 units of 1 inputs",
+        "Retrying computing shard 1 of (memory), since its worker was lost: it ran out of memory",
         "since reading or writing failed",
-        "Committed shard 1",
+        "Committed part-0000000001",
         "Finished",
     ]
     places = [caplog.text.index(event) for event in events]

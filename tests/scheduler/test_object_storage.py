@@ -201,7 +201,7 @@ def test_keys_with_spaces_and_wildcards(server):
         with s3.open_output_stream(f"bucket/{key}") as file:
             file.write(f"row {number}".encode())
     table = tokenmill.embed(Paths(map(uri, keys)), BERT, uri("odd out [1]")).table
-    assert table["_file"].to_pylist() == [f"s3://bucket/{key}" for key in keys]
+    assert table["_file"].to_pylist() == [key.removeprefix("odd keys/") for key in keys]
     again = tokenmill.embed(uri("odd keys/*.tx?"), BERT, uri("odd out [1]"), overwrite=True)
     assert pq.read_table("bucket/odd out [1]", filesystem=s3).num_rows == again.rows == 4
     assert not [name for name in Location.parse(uri("odd out [1]")).names() if "pending" in name]
@@ -216,7 +216,7 @@ def test_a_job_reads_writes_and_resumes_there_and_stores_no_credentials(server):
     assert cli_json(*arguments)["shards_reused"] == 4
     table = pq.read_table("bucket/out", filesystem=s3)
     assert (vectors(table) == tokenmill.load(uri("out")).embed(ROWS)).all()
-    assert table["_file"][0].as_py() == "s3://bucket/in/0.txt.gz"
+    assert table["_file"][0].as_py() == "0.txt.gz"
     assert cli_json("status", uri("out"))["state"] == "done"
 
     stored = [
@@ -244,8 +244,8 @@ def test_a_second_driver_there_cannot_corrupt_the_output(server, monkeypatch):
     s3, uri = server
     commit = Store.commit_part
 
-    def overtaken(store, index, *rest):
-        if index == 2:
+    def overtaken(store, location, *rest):
+        if location.base_name == "part-0000000002.parquet":
             cli_json(
                 "embed",
                 uri("in"),
@@ -257,7 +257,7 @@ def test_a_second_driver_there_cannot_corrupt_the_output(server, monkeypatch):
                 "cls",
                 "--overwrite",
             )
-        commit(store, index, *rest)
+        return commit(store, location, *rest)
 
     monkeypatch.setattr(Store, "commit_part", overtaken)
     with pytest.raises(JobError, match="taken over"):

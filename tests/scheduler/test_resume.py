@@ -64,7 +64,7 @@ def test_only_missing_and_damaged_parts_are_redone(corpus, out):
         ({"prompt": "q: "}, "--prompt was '', not 'q: '"),
         ({"pooling": "cls"}, "--pooling was 'mean'"),
         ({"precision": "exact"}, "--precision was 'auto'"),
-        ({"keep": []}, "keeps the columns text"),
+        ({"keep": []}, "keeps all columns, not no column"),
         ({"limit": 5}, "--limit"),
     ],
 )
@@ -265,14 +265,14 @@ def test_the_limit_on_errors_blames_no_null_row(shard_rows):
         ("pq.ParquetWriter.__init__", 2),
         ("pq.ParquetWriter.close", 2),
         ("Path.replace", 2),
-        ("Totals.add", 3),
+        ("Tally.add", 3),
     ],
 )
 def test_a_kill_before_during_or_after_a_write(corpus, out, step, kept):
     script = f"""
 import glob, os, tokenmill, pyarrow.parquet as pq
 from pathlib import Path
-from tokenmill.tasks.totals import Totals
+from tokenmill.scheduler.inventory import Tally
 original = {step}
 def killing(*arguments, **options):
     if len(glob.glob({str(out / "part*")!r})) == {kept}:

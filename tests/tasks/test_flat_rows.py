@@ -12,7 +12,8 @@ import tokenmill
 from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.tokenizer import Tokenizer
 from tokenmill.tasks.embed.task import EmbedTask
-from tokenmill.workers import shard
+from tokenmill.workers import results
+from tokenmill.workers import rows as shard_rows
 
 WORDS = [*" ".join(SAMPLE[:20]).split(), "雪", "e\u0301", "\n", "", "</s>"]
 JOBS = {
@@ -54,12 +55,12 @@ def figures(summary):
 def test_flat_slices_on_threads_give_what_rows_give_one_by_one(monkeypatch, name):
     monkeypatch.setattr("tokenmill.core.text.splitter._CHARACTERS_BEFORE_WORDS", 0)
     whole = run(name, threads=1)
-    monkeypatch.setattr(shard, "_SLICE_ROWS", 17)
-    monkeypatch.setattr(shard, "_TOKENS_IN_SHORT_ROW", 1 << 30)
+    monkeypatch.setattr(shard_rows, "_SLICE_ROWS", 17)
+    monkeypatch.setattr(shard_rows, "_TOKENS_IN_SHORT_ROW", 1 << 30)
     in_slices = run(name, threads=8)
-    monkeypatch.setattr(shard, "_SLICE_ROWS", 1)
+    monkeypatch.setattr(shard_rows, "_SLICE_ROWS", 1)
     monkeypatch.setattr(Tokenizer, "plain_texts", lambda *_: None)
-    monkeypatch.setattr(shard.ShardRows, "_originals", lambda rows: np.arange(len(rows)))
+    monkeypatch.setattr(results, "find_hashes", lambda wanted, _: np.arange(len(wanted)))
     one_by_one = run(name, threads=1)
     assert figures(whole) == figures(one_by_one)
     assert figures(in_slices) == figures(one_by_one)
@@ -74,8 +75,8 @@ def test_an_interrupt_in_any_step_ends_the_job_and_its_threads(monkeypatch, tmp_
         return original(*arguments)
 
     calls = []
-    monkeypatch.setattr(shard, "_SLICE_ROWS", 9)
-    monkeypatch.setattr(shard, "_TOKENS_IN_SHORT_ROW", 1 << 30)
+    monkeypatch.setattr(shard_rows, "_SLICE_ROWS", 9)
+    monkeypatch.setattr(shard_rows, "_TOKENS_IN_SHORT_ROW", 1 << 30)
     monkeypatch.setattr(EmbedTask, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         tokenmill.embed(corpus(), BERT, tmp_path / "out", threads=2, workers=0, precision="high")

@@ -64,15 +64,20 @@ def is_sealed(file: IO[bytes]) -> bool:
     return stored == _checksum_around(file, place)
 
 
-def _place_of_checksum(file: IO[bytes]) -> int | None:
+def footer_start(file: IO[bytes]) -> int:
+    """Of a Parquet file. It can be negative for one that is damaged."""
     size = file.seek(0, os.SEEK_END)
     file.seek(max(0, size - 8))  # the footer's length, and PAR1
-    footer_start = size - 8 - int.from_bytes(file.read(4), "little")
-    if footer_start < 0:
+    return size - 8 - int.from_bytes(file.read(4), "little")
+
+
+def _place_of_checksum(file: IO[bytes]) -> int | None:
+    start = footer_start(file)
+    if start < 0:
         return None
-    file.seek(footer_start)
+    file.seek(start)
     found = file.read().rfind(_BEFORE_VALUE)
-    return None if found < 0 else footer_start + found + len(_BEFORE_VALUE)
+    return None if found < 0 else start + found + len(_BEFORE_VALUE)
 
 
 def _checksum_around(file: IO[bytes], place: int) -> bytes:

@@ -139,6 +139,7 @@ class Location:
     def move(self, target: "Location") -> None:
         """Put this file in the place of `target`, on the same storage."""
         if self.is_local:
+            os.makedirs(target.parent.path, exist_ok=True)
             self._retried(lambda: os.replace(self.path, target.path))
             self._retried(target.parent._sync)
         else:

@@ -3,6 +3,7 @@
 The text goes through the standard library, since msgspec's own JSON has no NaN and no infinity.
 """
 
+import hashlib
 import json
 from typing import Any, TypeVar
 
@@ -22,3 +23,8 @@ def from_json(data: bytes, kind: type[T]) -> T:
 
 def from_values(values: Any, kind: type[T]) -> T:
     return msgspec.convert(values, kind, str_keys=True)
+
+
+def digest(value: object) -> str:
+    text = json.dumps(msgspec.to_builtins(value), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -10,8 +10,8 @@ from typing import Any
 from tokenmill.core.checkpoint.samples import sample_texts
 from tokenmill.core.text.tokenizer import TextSettings
 from tokenmill.errors import RequestError
-from tokenmill.io.source.corpus import digest
 from tokenmill.io.source.reading import Reading
+from tokenmill.io.stored_json import digest
 from tokenmill.tasks.registry import task_class_of
 
 # Stored outputs rely on these, as on the defaults of `Reading` and of each task's `Settings`.

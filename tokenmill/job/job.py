@@ -10,8 +10,8 @@ from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile
 from tokenmill.core.text.tokenizer import TextSettings, Tokenizer
-from tokenmill.io.source.corpus import Sizing
 from tokenmill.io.source.reading import Reading
+from tokenmill.io.source.units import Sizing
 from tokenmill.job.fingerprint import tokenizer_identity, without_defaults
 from tokenmill.options import DEFAULT_DEVICE, Options
 from tokenmill.system import machine

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
 from tokenmill.errors import MismatchError, RequestError
 from tokenmill.io.output.store import Store
-from tokenmill.io.source.corpus import Source, decode_schema
 from tokenmill.io.source.discovery import Inputs, find_inputs
 from tokenmill.io.source.formats.delimited import DIALECT
 from tokenmill.io.source.inputs import InputFile
@@ -46,12 +46,12 @@ class Request:
     def threads(self) -> int:
         return self.options.threads or machine.cpus()
 
-    def describe_input(self, sources: Sequence[Source] = ()) -> dict[str, Any]:
+    def describe_input(self, schemas: Sequence[pa.Schema] = ()) -> dict[str, Any]:
         """The part of a summary that says what was read."""
         reading = self.job.reading
         dialects = set()
-        for source in sources:
-            metadata = decode_schema(source.schema).metadata or {}
+        for schema in schemas:
+            metadata = schema.metadata or {}
             dialects.add(metadata.get(DIALECT, b""))
         skipped = sorted(self.skipped.items())[:_SKIPPED_LISTED]
         return {
@@ -115,9 +115,13 @@ def make_request(
     chosen = with_document_defaults(options, defaults, reads_whole, stored, progress)
     job, origins = make_job(task, models, chosen, reading)
     _check_npy(job, store, options)
-    if not job.joined:  # which keeps no columns
-        for name in unseen_kept_columns(files, reading):
-            progress.note(f"--keep names {name!r}, which the first rows lack; it must come later.")
+    if job.joined and options.keep:
+        raise RequestError(
+            "--keep does not apply when the corpus is joined, since a result is a window and "
+            "not a row; leave it out, or use --protocol document."
+        )
+    for name in unseen_kept_columns(files, reading):
+        progress.note(f"--keep names {name!r}, which the first rows lack; it must come later.")
     _note_left_out(inputs, progress)
     return Request(job, origins, models, files, options, inputs.skipped, inputs.folders)
 

@@ -29,25 +29,22 @@ def assemble(driver: Driver, schema: pa.Schema, summary: dict[str, Any]) -> None
 def _write(driver: Driver, schema: pa.Schema, file: IO[bytes]) -> None:
     name = driver.store.output.name.lower()
     if name.endswith(".parquet"):
-        single_file.write_parquet(_counted_tables(driver), file, schema)
+        single_file.write_parquet(_tables(driver), file, schema)
     elif name.endswith(".jsonl"):
-        single_file.write_json_lines(_counted_tables(driver), file)
+        single_file.write_json_lines(_tables(driver), file)
     else:
         matrix = driver.job.settings.npy_matrix
         assert matrix
-        shape = (driver.totals.counts["rows"], matrix.width)
-        tables = _counted_tables(driver, [matrix.column, "_file", "_row", "_error"])
+        shape = (driver.tally.counts["rows"], matrix.width)
+        tables = _tables(driver, [matrix.column, "_file", "_row", "_error"])
         single_file.write_npy(tables, file, matrix.column, shape, matrix.dtype, driver.options.fill)
 
 
-def _counted_tables(driver: Driver, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    found = 0
-    for table in driver.store.tables(columns):
-        found += len(table)
-        yield table
-    expected = driver.totals.counts["results"]
-    if found != expected:
-        raise JobError(
-            f"The parts of {driver.store.output} hold {found:,} results and not {expected:,}; "
-            "run the same command to mend them."
-        )
+def _tables(driver: Driver, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    for part in driver.parts():
+        try:
+            yield from part.tables(columns)
+        except FileNotFoundError:
+            raise JobError(
+                f"A part of {driver.store.output} has gone; run the same command to mend it."
+            ) from None

@@ -89,26 +89,28 @@ class Dispatcher:
         self._starting: set[_Start] = set()
         self._busy: dict[Any, list[_Attempt]] = {}  # by worker
         self._waiting: deque[_Item] = deque()
+        self._begun = 0  # works that have left the queue, and are not finished
+        self._capacity = cluster.capacity()
         self._slowness = 1.0  # real seconds for a nominal one
         self._failed_starts = 0
         self._last_had_workers = time.monotonic()
 
-    def run(self, works: Iterator[Work[T]], count: int) -> Iterator[T]:
-        """Yield the results of `count` works, as they finish."""
+    def run(self, works: deque[Work[T]]) -> Iterator[T]:
+        """Yield their results, as they finish. A work may add others to the queue."""
         self._last_had_workers = time.monotonic()
         next_tick = time.monotonic()
-        while count:
+        while works or self._begun:
             self._feed_idle_workers(works)
             self._feed_busy_workers(works)
             now = time.monotonic()
             if now >= next_tick:
-                self._add_workers(count, now)
+                self._add_workers(len(works) + self._begun, now)
                 self._check_stragglers(now)
                 next_tick = now + _TICK_SECONDS
             try:
                 self._handle_next_event()
             except StopIteration as finished:
-                count -= 1
+                self._begun -= 1
                 yield finished.value
 
     def close(self) -> None:
@@ -117,6 +119,11 @@ class Dispatcher:
         workers += [start.worker for start in self._starting]
         for worker in workers:
             self.cluster.kill(worker)
+
+    @property
+    def lanes(self) -> int:
+        """How many calls could run at once, if there were work for them."""
+        return self._capacity * self.calls_at_once
 
     @property
     def _ready_workers(self) -> int:
@@ -143,8 +150,9 @@ class Dispatcher:
     # Starting workers
 
     def _add_workers(self, unfinished: int, now: float) -> None:
+        self._capacity = self.cluster.capacity()
         # Twice the work that is left, so that a slow call can be copied.
-        wanted = min(self.cluster.capacity(), 2 * unfinished)
+        wanted = min(self._capacity, 2 * unfinished)
         for _ in range(wanted - self._ready_workers - len(self._starting)):
             worker, future = self.cluster.spawn()
             self._await_start(_Start(worker), future)
@@ -191,14 +199,14 @@ class Dispatcher:
 
     # Calls
 
-    def _feed_idle_workers(self, works: Iterator[Work[Any]]) -> None:
+    def _feed_idle_workers(self, works: deque[Work[Any]]) -> None:
         while self._idle:
             item = self._next_item(works)
             if item is None:
                 return
             self._assign(self._idle.popleft(), item, ping=item.was_lost)
 
-    def _feed_busy_workers(self, works: Iterator[Work[Any]]) -> None:
+    def _feed_busy_workers(self, works: deque[Work[Any]]) -> None:
         """The least busy first. None gets more while a call waits for a worker to itself."""
         while self.calls_at_once > 1 and not self._waiting:
             with_room = [worker for worker in self._busy if self._has_room(worker)]
@@ -216,12 +224,13 @@ class Dispatcher:
         all_share = all(attempt.item.may_share_worker for attempt in attempts)
         return all_share and len(attempts) < self.calls_at_once
 
-    def _next_item(self, works: Iterator[Work[Any]]) -> _Item | None:
+    def _next_item(self, works: deque[Work[Any]]) -> _Item | None:
         if self._waiting:
             return self._waiting.popleft()
-        work = next(works, None)
-        if work is None:
+        if not works:
             return None
+        work = works.popleft()
+        self._begun += 1
         return _Item(work, next(work))
 
     def _assign(self, worker: Any, item: _Item, ping: bool) -> None:
@@ -259,9 +268,20 @@ class Dispatcher:
             return
         for slower in list(item.attempts):
             self._kill(slower)
-        if item.call.shows_speed:
-            self._update_slowness(attempt)
-        self._resume(item, outcome)
+        self._update_slowness(attempt, item.call.seconds_computed(outcome))
+        item.call = next_call(item.work, outcome)
+        if item.call.reads_on and not isinstance(outcome, Exception):
+            self._read_on(attempt.worker, item)
+        else:
+            self._waiting.append(item)
+
+    def _read_on(self, worker: Any, item: _Item) -> None:
+        item.was_lost = False
+        item.timeouts = 0
+        item.failed_copies = 0
+        if worker in self._idle:
+            self._idle.remove(worker)
+        self._assign(worker, item, ping=False)
 
     def _on_loss(self, attempt: _Attempt, error: BaseException) -> None:
         item = attempt.item
@@ -278,18 +298,17 @@ class Dispatcher:
             self._waiting.append(item)
             return
         reason = "it hung" if isinstance(error, TimeoutError) else "it died"
-        self._resume(item, LostCallError(reason))
-
-    def _resume(self, item: _Item, outcome: object) -> None:
-        item.call = next_call(item.work, outcome)
+        item.call = next_call(item.work, LostCallError(reason))
         self._waiting.append(item)
 
     # Stragglers
 
-    def _update_slowness(self, attempt: _Attempt) -> None:
+    def _update_slowness(self, attempt: _Attempt, nominal_seconds: float) -> None:
         """A moving average, which one outlier cannot move far."""
+        if not nominal_seconds:
+            return
         taken = time.monotonic() - attempt.began
-        slowness = taken / max(attempt.item.call.nominal_seconds, 0.1)
+        slowness = taken / max(nominal_seconds, 0.1)
         slowness = min(slowness, 4 * self._slowness)
         self._slowness += (slowness - self._slowness) / 4
 
@@ -298,7 +317,7 @@ class Dispatcher:
             item = attempt.item
             expected = item.call.nominal_seconds * max(self._slowness, 0.25)
             expected *= len(self._busy[attempt.worker])  # they take turns
-            taken = now - attempt.began - item.call.pause
+            taken = now - attempt.began - item.call.pause - item.call.seconds_to_reach
             kill_after = (self.patience + _KILL_AFTER * expected) * 2 ** min(item.timeouts, 3)
             copy_after = self.patience / 24 + _COPY_AFTER * expected
             if taken > kill_after:

@@ -1,111 +1,207 @@
-"""Run a job from its frozen plan to its last part, doing only what its output lacks."""
+"""Bring a plan to its last part, doing only what the output lacks."""
 
-import logging
-import time
-from collections import Counter
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
-import pyarrow.compute as pc
+import pyarrow as pa
 
-from tokenmill.errors import NULL, JobError
-from tokenmill.io.checksum import read_checked
-from tokenmill.io.output.receipt import Receipt
-from tokenmill.io.output.store import OVERWRITE, Store
-from tokenmill.io.source.corpus import decode_schema
+from tokenmill.errors import RequestError
+from tokenmill.events import EventLogger
+from tokenmill.io.output.donor_index import write_donor_index
+from tokenmill.io.output.part_file import Part
+from tokenmill.io.output.store import UPDATE, Store
+from tokenmill.io.source.reading import match_column
+from tokenmill.io.source.schemas import unify
+from tokenmill.io.stored_schema import decode_schema, encode_schema
 from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.stored import first_device
-from tokenmill.options import DEFAULT_DEVICE, Options
-from tokenmill.scheduler import retries
-from tokenmill.scheduler.auditor import Auditor
-from tokenmill.scheduler.committed import committed_parts
-from tokenmill.scheduler.plan import Plan
+from tokenmill.scheduler import failures
+from tokenmill.scheduler.computation import Computation, Wanted
+from tokenmill.scheduler.inventory import Inventory, Tally
+from tokenmill.scheduler.plan import Plan, nominal_seconds
 from tokenmill.scheduler.planner import Planner
-from tokenmill.tasks.totals import Totals
-from tokenmill.workers.shard import Shard
-from tokenmill.workers.worker import Target, section_location
+from tokenmill.scheduler.shares import Share
+from tokenmill.workers.kept import kept_schema
+from tokenmill.workers.worker import Committed, Target
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
+
+_COST_OF_REUSE = 0.05  # as a fraction of computing the rows
 
 
-class _Section(NamedTuple):
-    """The piece of a long row's work that one worker does."""
+class _Columns:
+    """The input's columns, from the parts that have been committed."""
 
-    shard: Shard
-    row: int
-    number: int
+    def __init__(self, plan: Plan, parts: Sequence[Part]) -> None:
+        self._unit_indices = {unit.id: index for index, unit in enumerate(plan.manifest.units)}
+        self._first_places: dict[str, tuple[int, int]] = {}  # of each schema that was found
+        self._found: str | None = None
+        for part in parts:
+            self.add(part)
+
+    def add(self, part: Part) -> None:
+        receipt = part.receipt
+        place = (self._unit_indices[receipt.unit], receipt.number)
+        first_place = self._first_places.get(receipt.found)
+        if first_place is None or place < first_place:
+            self._first_places[receipt.found] = place
+            self._found = None
+
+    def schemas(self) -> list[pa.Schema]:
+        """In input order, whatever order they came in."""
+        in_order = sorted(self._first_places, key=self._first_places.__getitem__)
+        return [decode_schema(text) for text in in_order]
+
+    @property
+    def found(self) -> str:
+        if self._found is None:
+            self._found = encode_schema(unify(self.schemas()))
+        return self._found
 
 
 class Driver:
-    def __init__(self, planner: Planner, plan: Plan, store: Store, has_output: bool) -> None:
-        self.planner = planner
+    def __init__(
+        self,
+        planner: Planner,
+        plan: Plan,
+        inventory: Inventory,
+        store: Store,
+        owner: str,
+        share: Share | None,
+    ) -> None:
+        """New parts go to the home of `store`. With a `share`, it commits and counts only those."""
+        self.share = share
         self.plan = plan
+        self.inventory = inventory
         self.store = store
-        self.has_output = has_output
         self.executor = planner.executor
         self.options = planner.options
         self.progress = planner.progress
         self.job = planner.job
-        self.target = self._target()
-        self.auditor = Auditor(planner, plan, self.target, has_output)
-        self.totals = Totals()
-        self.shards_by_device: Counter[str] = Counter()
-        self.shards_reused = 0
-        self.shards_outdated = 0  # an audit found their older results wrong
-        self.tokens_per_second = 0.0
-        self._failing_parts: list[int] = []  # those with a failed row that is not null
-
-    def compute(self) -> None:
-        manifest = self.plan.manifest
-        if manifest.older_parts:
-            self.store.write_manifest(manifest)
-            self.auditor.audit_parts()
-        missing = self._count_committed_parts()
-        was_finished = not missing and self.store.succeeded()
-        if missing:
-            self.store.mark_unfinished(missing[0])
-        self._forget_older_parts(missing)
-        self.store.write_manifest(manifest)
-        self.store.remove_parts(len(self.plan))
-        # A finished job stays finished under whatever limit it was given.
-        if not was_finished or self.options.max_errors is not None:
-            self._check_errors()
-        if missing:
-            self._note_other_device()
-            self._compute_shards([self.plan.shard(index) for index in missing])
-            self.store.check_owner(self.target.owner)
-            self._check_parts()
-
-    def _target(self) -> Target:
-        manifest = self.plan.manifest
-        kept = decode_schema(manifest.kept)
-        owner = manifest.owner()
+        self.has_output = planner.has_output
+        manifest = plan.manifest
         settings = with_defaults(manifest.fingerprint) | {"device": self.job.device}
-        return Target(self.store, owner, kept, manifest.sample_every, settings)
+        self.target = Target(store, owner, manifest.identity, manifest.sample_every, settings, "")
+        self.tally = Tally(manifest, self._own_parts())
+        self.columns = _Columns(plan, self.parts())
+        # Of this run.
+        self.rows_computed = 0
+        self.shards_computed = 0  # those that were not all taken from donors
+        self.tokens_per_second = 0.0
+        self._tokens_computed = 0
 
-    def _count_committed_parts(self) -> list[int]:
-        """Returns the shards that have no whole part."""
-        self.progress.begin("Checking what is done")
-        missing = set(range(len(self.plan)))
-        for part in committed_parts(self.store, self.plan.manifest, verify=True):
-            missing.remove(part.number)
-            self._count(part.number, part.receipt)
-        self.shards_reused = len(self.plan) - len(missing)
-        logger.info("%d of %d shards are already done", self.shards_reused, len(self.plan))
-        return sorted(missing)
+    def parts(self) -> list[Part]:
+        return self.inventory.parts_of(self.plan.manifest)
 
-    def _forget_older_parts(self, missing: Sequence[int]) -> None:
-        """The files stay until new ones replace them, but match no shard of the plan."""
-        older_parts = self.plan.manifest.older_parts
-        outdated = 0
-        for index in missing:
-            older = older_parts.pop(index, None)
-            if older and older.is_outdated:
-                outdated += 1
-        if outdated:
-            self.progress.note(f"{outdated:,} shards of an earlier release are computed again.")
-        self.shards_outdated += outdated
+    def _own_parts(self) -> list[Part]:
+        parts = []
+        for index, unit in enumerate(self.plan.manifest.units):
+            for number, part in self.inventory.unit(unit.id).parts.items():
+                if self.share is None or self.share.owns(index, number):
+                    parts.append(part)
+        return parts
+
+    @property
+    def is_whole(self) -> bool:
+        return self.inventory.is_whole(self.plan.manifest)
+
+    def compute(self, donors: Sequence[Part]) -> None:
+        logger.info("%d shards are already done", self.tally.shards)
+        wanted = self._missing()
+        if not wanted:
+            return
+        self.check_errors(is_exact=False)
+        self._note_other_device()
+        seconds = self._nominal_seconds(wanted)
+        if donors:
+            self._index(donors, with_failed_rows=not self.options.retry_failed)
+            seconds *= _COST_OF_REUSE
+        on_ray = self.executor.wants_ray(seconds, self.has_output)
+
+        def on_commit(committed: Committed) -> None:
+            self._count(committed)
+            if on_ray:  # the local worker reports as it goes
+                self.progress.advance(committed.part.receipt.rows, committed.tokens_computed)
+            self._estimate_total()
+            self.check_errors(is_exact=False)
+
+        self.progress.begin("Computing", done=self.tally.counts["rows"])
+        self._estimate_total()
+        computation = Computation(self.executor, on_ray, self._next_target, on_commit)
+        if not on_ray:
+            self.executor.local.advance = self.progress.advance
+        elif self._starts_here():
+            computation.compute_first_here(self.plan.streams[0])
+            wanted = self._missing()
+            self._tokens_computed = 0
+        seconds_taken = computation.run(wanted)
+        self.tokens_per_second = self._tokens_computed / seconds_taken
+        self.tally.bad_files |= computation.bad_files
+
+    def _starts_here(self) -> bool:
+        """Whether a new job chose a Ray of this machine's cores, which takes seconds to start."""
+        is_new = not self.tally.shards and not self.options.shard_rows
+        return is_new and self.options.workers is None and self.executor.is_on_own_cores
+
+    def _missing(self) -> list[Wanted]:
+        wanted = []
+        for stream in self.plan.streams:
+            numbers = self.inventory.unit(stream.unit.id).missing()
+            if self.share:
+                numbers = self.share.own_numbers(stream.index, numbers)
+            first = next(numbers, None)
+            if first is not None:
+                wanted.append(Wanted(stream, itertools.chain([first], numbers)))
+        return wanted
+
+    def _nominal_seconds(self, wanted: Sequence[Wanted]) -> float:
+        seconds = 0.0
+        for stream, _ in wanted:
+            unit = stream.unit
+            parts = self.inventory.unit(unit.id).parts.values()
+            fraction_done = sum(part.receipt.size for part in parts) / max(1, unit.size)
+            seconds += (1 - fraction_done) * nominal_seconds(self.job, unit.spans, stream.limit)
+        return seconds
+
+    def _index(self, donors: Sequence[Part], with_failed_rows: bool) -> None:
+        self.progress.begin("Indexing earlier results")
+        index = write_donor_index(self.store, donors, with_failed_rows)
+        self.target = self.target._replace(donors=index)
+
+    def _next_target(self) -> Target:
+        """With the columns found so far, so that few parts need them added later."""
+        return self.target._replace(found=self.columns.found)
+
+    def _estimate_total(self) -> None:
+        rows = self.tally.estimated_rows
+        if rows and self.share:
+            rows //= self.share.count
+        self.progress.total = rows
+
+    def _count(self, committed: Committed) -> None:
+        part = committed.part
+        logger.info(
+            "Committed %s: %d rows, of which %d were computed",
+            part.location.base_name,
+            part.receipt.rows,
+            committed.rows_computed,
+        )
+        for name, reason in part.receipt.bad_files.items():
+            logger.info("The file %s is bad", name)
+            self.progress.note(f"{reason} The job goes on with the other files.")
+        self.inventory.add(part)
+        self.tally.add(part)
+        self.columns.add(part)
+        self.rows_computed += committed.rows_computed
+        self._tokens_computed += committed.tokens_computed
+        if committed.rows_computed or not part.receipt.rows:
+            self.shards_computed += 1
+
+    def add_work_of(self, other: "Driver") -> None:
+        """Of a driver that this process ran before."""
+        self.rows_computed += other.rows_computed
+        self.shards_computed += other.shards_computed
+        self.tokens_per_second = other.tokens_per_second or self.tokens_per_second
 
     def _note_other_device(self) -> None:
         manifest = self.plan.manifest
@@ -117,101 +213,71 @@ class Driver:
                 f"goes on with {self.job.device} at {precision}."
             )
 
-    def _compute_shards(self, shards: Sequence[Shard]) -> None:
-        self.planner.restage_for(self.plan.manifest, shards)
-        nominal_seconds = sum(shard.nominal_seconds for shard in shards)
-        on_ray = self.executor.wants_ray(nominal_seconds, self.has_output)
-        if not on_ray:
-            self.executor.local.warm_up()
-        began = time.monotonic()
-        tokens_reused = self.totals.counts["tokens"]
-        poison_rows = self._compute_sections(shards, on_ray)
+    def check_errors(self, is_exact: bool) -> None:
+        """`is_exact` says that all rows have been read."""
+        failures.check_failed_rows(self.tally, self.parts, self.options, is_exact)
 
-        def work(shard: Shard) -> retries.Work[tuple[int, Receipt]]:
-            shard = replace(shard, poison_rows=poison_rows.get(shard.index, {}))
-            return retries.keyed(shard.index, retries.run_shard(shard, self.target))
+    def check_whole(self) -> None:
+        if self.tally.bad_files:
+            raise failures.bad_files(self.tally.bad_files)
+        units = [self.inventory.unit(unit.id) for unit in self.plan.manifest.units]
+        if not self.is_whole or any(unit.is_spoiled for unit in units):
+            raise failures.read_differently()
 
-        self.progress.begin("Computing", self.plan.manifest.rows, done=self.totals.counts["rows"])
-        self.executor.local.advance = self.progress.advance
-        for index, receipt in self.executor.run_shards(map(work, shards), len(shards), on_ray):
-            rows = receipt.counts.get("rows", 0)
-            tokens = receipt.counts.get("tokens", 0)
-            logger.info("Committed shard %d: %d rows, %d tokens", index, rows, tokens)
-            self._count(index, receipt)
-            if on_ray:  # the local worker reports as it goes
-                self.progress.advance(rows, tokens)
-            self._check_errors()
-        new_tokens = self.totals.counts["tokens"] - tokens_reused
-        self.tokens_per_second = new_tokens / self.executor.seconds_since(began)
+    # One schema for all parts
 
-    def _compute_sections(self, shards: Sequence[Shard], on_ray: bool) -> dict[int, dict[int, str]]:
-        """Spread long rows over the workers. Returns the poison rows, by shard."""
-        sections = []
-        for shard in shards:
-            for row, count in shard.split_rows.items():
-                sections += [_Section(shard, row, number) for number in range(count)]
-        missing = self._missing_sections(sections)
-        self.progress.begin(
-            "Computing long rows", len(sections), "parts", len(sections) - len(missing)
-        )
-        works = (retries.keyed(section, retries.run_section(*section)) for section in missing)
-        poison_rows: dict[int, dict[int, str]] = {}
-        for section, error in self.executor.run(works, len(missing), on_ray):
-            if error:
-                poison_rows.setdefault(section.shard.index, {})[section.row] = error
+    def kept_schema(self) -> pa.Schema:
+        found = decode_schema(self.columns.found)
+        for name in self.job.reading.keep or ():
+            if self.tally.counts["rows"] and match_column(name, found.names) is None:
+                raise RequestError(
+                    f"--keep names {name!r}, which no row has; run again without it and with "
+                    "--refresh, which computes nothing again."
+                )
+        return kept_schema(self.job, found)
+
+    def unify_schemas(self) -> None:
+        """Write again the parts that came before a column or a wider type did.
+
+        Their kept values are read from the input again, since widening twice can change a value.
+        """
+        kept = self.kept_schema()
+        self._prefer_parts_with(kept)
+        unfit = [part for part in self.parts() if not _has_schema(part, kept)]
+        if not unfit:
+            return
+        numbers: dict[str, list[int]] = {}
+        for part in unfit:
+            numbers.setdefault(part.receipt.unit, []).append(part.receipt.number)
+        streams = [stream for stream in self.plan.streams if stream.unit.id in numbers]
+        wanted = [Wanted(stream, numbers[stream.unit.id]) for stream in streams]
+        self._index(unfit, with_failed_rows=True)
+        target = self._next_target()._replace(store=self.store.pending(UPDATE))
+
+        def on_commit(committed: Committed) -> None:
+            if committed.part.receipt.bad_files:
+                committed.part.location.delete()  # the part that it would replace is good
+                raise failures.bad_files(committed.part.receipt.bad_files)
+            self.inventory.add(committed.part)
             self.progress.advance(1)
-        return poison_rows
 
-    def _missing_sections(self, sections: Sequence[_Section]) -> list[_Section]:
-        if not sections:
-            return []
-        staged = set(self.store.staging.names())
-        missing = []
-        for section in sections:
-            location = section_location(self.store, *section)
-            if location.base_name not in staged or read_checked(location) is None:
-                missing.append(section)
-        return missing
+        self.progress.begin("Giving earlier parts the later columns", len(unfit), "parts")
+        self.executor.local.advance = lambda rows, tokens: None
+        on_ray = self.executor.wants_ray(0, self.has_output)
+        computation = Computation(self.executor, on_ray, lambda: target, on_commit)
+        computation.run(wanted)
+        self.tally.bad_files |= computation.bad_files
+        self.check_whole()
+        if not all(_has_schema(part, kept) for part in self.parts()):
+            raise failures.read_differently()
 
-    def _check_parts(self) -> None:
-        """A part may have been removed meanwhile or, without a lock, replaced by another job."""
-        # Every byte is checked where these parts, or an earlier job's, are about to be deleted.
-        verify = self.store.single_file is not None or self.store.kind == OVERWRITE
-        found = sum(1 for _ in committed_parts(self.store, self.plan.manifest, verify))
-        if found < len(self.plan):
-            raise JobError(
-                f"A part of {self.store.output} changed while the job ran; run the same command "
-                "to mend it."
-            )
-
-    def _count(self, index: int, receipt: Receipt) -> None:
-        counts = Counter(receipt.counts)
-        self.totals.add(Totals(counts, receipt.worst))
-        self.shards_by_device[receipt.settings.get("device", DEFAULT_DEVICE)] += 1
-        if counts["failed_rows"] > counts["null_rows"]:
-            self._failing_parts.append(index)
-
-    def _check_errors(self) -> None:
-        rows = self.plan.manifest.rows
-        counts = self.totals.counts
-        failed = counts["failed_rows"] - counts["null_rows"]
-        if failed > self.options.allowed_errors(rows):
-            raise too_many_errors(failed, rows, self.options, self._first_error())
-        if rows and counts["failed_rows"] == rows:
-            raise JobError(f"No row could be computed ({self._first_error()}).")
-
-    def _first_error(self) -> str:
-        if not self._failing_parts:
-            return NULL
-        columns = ["_file", "_row", "_error"]
-        for table in self.store.tables_of_part(min(self._failing_parts), columns):
-            for row in table.filter(pc.not_equal(table["_error"], NULL)).to_pylist():
-                return f"row {row['_row']} of {row['_file'] or 'the input'}: {row['_error']}"
-        return NULL
+    def _prefer_parts_with(self, kept: pa.Schema) -> None:
+        """A run that was stopped may have written some again already."""
+        pending = self.store.pending(UPDATE).home
+        for part in self.inventory.all_parts:
+            if part.location.parent == pending and _has_schema(part, kept):
+                self.inventory.unit(part.receipt.unit).add(part)
 
 
-def too_many_errors(failed: int, rows: int, options: Options, detail: str) -> JobError:
-    return JobError(
-        f"{failed:,} rows failed, more than the {options.allowed_errors(rows):,} allowed "
-        f"({detail}); raise --max-errors to resume."
-    )
+def _has_schema(part: Part, kept: pa.Schema) -> bool:
+    return bool(decode_schema(part.receipt.kept).equals(kept))

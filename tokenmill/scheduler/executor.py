@@ -4,12 +4,13 @@ import logging
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenmill.core.backends.cuda.devices import has_gpu, release_memory
 from tokenmill.io.location import Location
@@ -60,6 +61,10 @@ class Executor(ExitStack):
     def workers(self) -> int:
         return self._dispatcher.most_workers if self._dispatcher else 0
 
+    @property
+    def is_on_own_cores(self) -> bool:
+        return self._is_private and not self.local.job.on_gpu
+
     def seconds_since(self, began: float) -> float:
         """Not counting any wait for the first worker."""
         if self._dispatcher:
@@ -98,29 +103,37 @@ class Executor(ExitStack):
             on_core = replace(job, device=DEFAULT_DEVICE)
             seconds = _SECONDS_TO_COMPILE + _TOKENS_TO_CALIBRATE * on_core.seconds_per_token
             work = retried(ChooseArithmetic(self._options, nominal_seconds=seconds))
-            (chosen,) = self.run(iter([work]), 1, on_ray=True, role=Role.CHOOSE)
+            (chosen,) = self.run(deque([work]), on_ray=True, role=Role.CHOOSE)
             job = job.with_arithmetic([chosen])
         else:
             job = job.with_chosen_arithmetic(task.models, self._options, task.threads)
         self.local = Worker(job, self.local.store, task.models, task.threads)
 
-    def run(
-        self, works: Iterator[Work[T]], count: int, on_ray: bool, role: Role = Role.COMPUTE
-    ) -> Iterator[T]:
-        """The results of `count` works, as they finish."""
-        if not on_ray or not count:
-            return map(self.run_here, works)
+    def run(self, works: deque[Work[T]], on_ray: bool, role: Role = Role.COMPUTE) -> Iterator[T]:
+        """Their results, as they finish. A work may add others to the queue."""
+        if not on_ray or not works:
+            return self._run_in_turn(works)
         if not self.local.job.on_gpu:
             role = Role.COMPUTE
         if self._dispatcher is None or role is not self._role:
             self._dispatcher = self._start_workers(role)
             self._role = role
-        return self._dispatcher.run(works, count)
+        return self._dispatcher.run(works)
 
-    def run_shards(self, works: Iterator[Work[T]], count: int, on_ray: bool) -> Iterator[T]:
-        """As `run`, for works that compute a shard each. A GPU here gets several at once too."""
+    def _run_in_turn(self, works: deque[Work[T]]) -> Iterator[T]:
+        while works:
+            yield self.run_here(works.popleft())
+
+    def lanes(self, on_ray: bool) -> int:
+        """How many shards `run_shards` can compute at once."""
+        if on_ray and self._dispatcher:
+            return self._dispatcher.lanes
+        return roles.SHARDS_ON_A_GPU if self.local.job.on_gpu else 1
+
+    def run_shards(self, works: deque[Work[T]], on_ray: bool) -> Iterator[T]:
+        """As `run`, for works that compute shards. A GPU here gets several at once too."""
         if on_ray or not self.local.job.on_gpu:
-            return self.run(works, count, on_ray)
+            return self.run(works, on_ray)
         has_ended = threading.Event()
         report = self.local.advance
 
@@ -134,7 +147,24 @@ class Executor(ExitStack):
         pool = ThreadPoolExecutor(roles.SHARDS_ON_A_GPU, "shard")
         self.callback(pool.shutdown, cancel_futures=True)
         self.callback(has_ended.set)
-        return pool.map(self.run_here, works)
+        return self._run_in_threads(works, pool)
+
+    def _run_in_threads(self, works: deque[Work[T]], pool: ThreadPoolExecutor) -> Iterator[T]:
+        """Only the calls run there. The works stay on this thread, and so need no locks."""
+        running: dict[Future[Any], Work[T]] = {}
+        while works or running:
+            while works and len(running) < roles.SHARDS_ON_A_GPU:
+                work = works.popleft()
+                running[pool.submit(perform, self.local, next(work))] = work
+            done, _ = wait(running, return_when=FIRST_COMPLETED)
+            for future in done:
+                work = running.pop(future)
+                try:
+                    call = next_call(work, future.result())
+                except StopIteration as finished:
+                    yield finished.value
+                else:
+                    running[pool.submit(perform, self.local, call)] = work
 
     def run_here(self, work: Work[T]) -> T:
         outcome = None

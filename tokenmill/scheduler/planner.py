@@ -1,58 +1,66 @@
-"""Survey and stage a job's inputs, and freeze or extend its plan."""
+"""Plan a job from its inputs' listing: anew, or so that an earlier plan's parts still count."""
 
 import copy
-import logging
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TypeVar
 
-import pyarrow as pa
+import msgspec
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
-from tokenmill.errors import RequestError
+from tokenmill.events import EventLogger
 from tokenmill.io.output.manifest import Manifest, StoredModel
-from tokenmill.io.source.corpus import (
-    Source,
-    changed_input,
-    decode_schema,
-    digest,
-    encode_schema,
-    format_1_hash,
-)
+from tokenmill.io.source.hashes import hash_table
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.options import Options
+from tokenmill.io.source.names import by_name, common_root
+from tokenmill.io.source.stream import Slice, read_stream
+from tokenmill.io.source.units import Span, Unit
+from tokenmill.io.stored_json import digest
+from tokenmill.job.request import Request
 from tokenmill.progress import Progress
 from tokenmill.scheduler import resume
 from tokenmill.scheduler.executor import Executor
-from tokenmill.scheduler.plan import Layout, Plan, extend_plan
-from tokenmill.scheduler.retries import keyed, retried
+from tokenmill.scheduler.inventory import Inventory
+from tokenmill.scheduler.plan import Plan, make_units
+from tokenmill.scheduler.retries import keyed, retried, seconds_to_reach_end
 from tokenmill.scheduler.roles import Role
 from tokenmill.tasks.base import SAMPLE_ROWS
-from tokenmill.workers.calls import Call, CheckStaged, HashInput, JoinCorpus, SurveyInput
-from tokenmill.workers.shard import Shard
+from tokenmill.workers.calls import CheckUnit
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
 
-T = TypeVar("T")
-_SURVEYED_HERE_BYTES = 64 << 20
-# Nominal speeds, in bytes a second.
-_SURVEY_SPEED = 10e6
-_JOIN_SPEED = 1e6
+_CHECKED_HERE_BYTES = 256 << 20
 
 
 class Planner:
     def __init__(
-        self, executor: Executor, files: Sequence[InputFile], options: Options, progress: Progress
+        self, request: Request, executor: Executor, progress: Progress, has_output: bool
     ) -> None:
+        self.request = request
         self.executor = executor
-        self.options = options
         self.progress = progress
+        self.has_output = has_output
+        self.options = request.options
         self.job = executor.local.job
-        self.files = {file.name: file for file in files}
-        self._whole_stages: set[str] = set()  # written or checked in this run
+        self.store = executor.local.store
+        self._inventories: dict[str, Inventory] = {}
 
-    def new_manifest(self) -> Manifest:
+    def inventory(self, manifest: Manifest) -> Inventory:
+        """Taken once, when it is first needed, since that reads every byte of the parts."""
+        if manifest.identity not in self._inventories:
+            self.progress.begin("Checking what is done")
+            inventory = Inventory.of(self.store, manifest.identity, verify=True)
+            self._inventories[manifest.identity] = inventory
+        return self._inventories[manifest.identity]
+
+    def first_plan(self, generation: int = 0) -> Plan:
+        manifest = self.new_manifest(generation)
+        plan = self.with_inputs(manifest, common_root(self.request.folders))
+        manifest.units = make_units(self.job, plan, self.spans(plan))
+        return plan
+
+    def new_manifest(self, generation: int = 0) -> Manifest:
         """Of this job, with no inputs yet."""
         models = []
         for model in self.job.models:
@@ -66,193 +74,209 @@ class Planner:
                 source_sha256=model.source_sha256,
             )
             models.append(stored)
-        return Manifest(self.job.fingerprint(self.options), models, ARITHMETIC_VERSION)
+        manifest = Manifest(self.job.fingerprint(self.options), models, ARITHMETIC_VERSION)
+        manifest.generation = generation
+        if self.job.task_class.sampled_column:
+            manifest.sample_every = max(1, math.ceil(self._guess_rows() / SAMPLE_ROWS))
+        manifest.set_identity()
+        return manifest
 
-    def plan(self, earlier: Manifest | None, is_finished_file: bool) -> Plan:
-        """A new plan, or the earlier one with shards for any added inputs."""
-        manifest = copy.deepcopy(earlier) if earlier else self.new_manifest()
+    def _guess_rows(self) -> float:
+        """From the first rows that can be read."""
+        plan = self.with_inputs(Manifest({}, [], ARITHMETIC_VERSION), root="")
+        units = make_units(self.job, plan, self.spans(plan))
+        total_size = sum(unit.size for unit in units)
+        for unit in units:
+            for item in read_stream(plan.stream_of(unit), self.job.reading):
+                if isinstance(item, Slice) and len(item.table) and item.size:
+                    rows = len(item.table) * total_size / item.size
+                    return min(rows, self.options.limit or rows)
+        return 0
+
+    def with_inputs(self, manifest: Manifest, root: str) -> Plan:
+        """Give the manifest this run's options and files. It gets no units here."""
+        manifest.root = root
+        manifest.keep = self.job.reading.keep
+        manifest.shard_rows = self.options.shard_rows or manifest.shard_rows
         if self.options.query_prompt is not None:
             manifest.query_prompt = self.options.query_prompt
-        self.check_unchanged(manifest)
-        added = self._added_files(manifest)
-        if earlier and added and (self.job.joined or is_finished_file):
+        return Plan(manifest, by_name(self.request.files, root))
+
+    def spans(self, plan: Plan) -> list[Span]:
+        """One for each of its files, as they are now."""
+        return [Span(name, file.size, self._stamp(file)) for name, file in plan.files.items()]
+
+    def _stamp(self, file: InputFile) -> str:
+        if file.table is not None:
+            return hash_table(file.table) if self.has_output else ""
+        stamp = f"{file.size}-{file.modified:x}-{file.status_changed:x}"
+        return f"{stamp}-{digest(file.partition)[:8]}" if file.partition else stamp
+
+    def refreshed(self, earlier: Manifest) -> Plan:
+        """The plan of a new job, in which a unit that has not changed keeps its id and parts."""
+        plan = self.with_inputs(copy.copy(earlier), common_root(self.request.folders))
+        units = make_units(self.job, plan, self.spans(plan))
+        if plan.manifest.keep == earlier.keep:
+            by_shape = {_shape(unit): unit for unit in earlier.units}
+            twins = {unit: by_shape[_shape(unit)] for unit in units if _shape(unit) in by_shape}
+            unchanged = self._unchanged(twins, plan, earlier)
+            for index, unit in enumerate(units):
+                if unit in unchanged:
+                    units[index] = _with_id(unit, twins[unit].id)
+        plan.manifest.units = units
+        return plan
+
+    def resumed(self, earlier: Manifest, is_finished_file: bool) -> Plan:
+        """The earlier plan, with bad files taken up again and added ones at its end."""
+        resume.check_keep(earlier, self.job.reading.keep)
+        plan = self.with_inputs(copy.copy(earlier), self._root_for(earlier))
+        now = {span.name: span for span in self.spans(plan)}
+        before = {span.name: span for unit in earlier.units for span in unit.spans}
+        added = [span for name, span in now.items() if name not in before]
+        changed = {name for name in before if name not in now or _differ(before[name], now[name])}
+        mended = changed & self.inventory(earlier).bad_files() if changed else set()
+
+        if earlier.limit and (added or changed) and self._trial_is_same(plan, earlier, now):
+            return plan
+        if added and (self.job.joined or is_finished_file):
             kind = "joins its corpus" if self.job.joined else "is one finished file"
-            raise resume.mismatch(f"it {kind}, so {added[0].name} cannot be added")
-        if not added:
-            resume.check_shard_rows(manifest, self.options.shard_rows)
+            raise resume.changed_inputs(f"it {kind}, so {added[0].name} cannot be added")
+        if not added and not mended:
+            resume.check_shard_rows(earlier, self.options.shard_rows)
+        self._refuse_edits(plan, earlier, now, changed - mended, mended)
+        if earlier.limit and added:
+            kept = [now[name] for name in before if name in now]
+            plan.manifest.units = make_units(self.job, plan, kept + added)
+            return plan
+        units = self._with_mended_files(plan, earlier.units, now, mended)
+        if added:
+            units += make_units(self.job, plan, added, is_at_start=False)
+        plan.manifest.units = units
+        return plan
 
-        new = self.survey(added, rows_before=sum(source.rows for source in manifest.inputs))
-        manifest.inputs += new
-        if self.job.joined and not earlier:
-            manifest.windows = self.join(manifest.inputs)
-            new = [manifest.windows]
-        kept = self.kept_schema(manifest)
-        resume.check_storable(kept)
-        if manifest.rows:
-            resume.check_kept(decode_schema(manifest.kept), kept)
-            if new:
-                extend_plan(manifest, self.job, new, self.options.shard_rows)
-        elif new or not earlier:
-            self._cut_first_shards(manifest, new, kept)
-        logger.info(
-            "Planned %d shards for %d rows of %d inputs, of which %d are new",
-            len(manifest.shard_ends),
-            manifest.rows,
-            len(manifest.inputs),
-            len(added),
-        )
-        return Plan(manifest, self.job, self.files)
+    def _root_for(self, earlier: Manifest) -> str:
+        """The earlier one, unless the corpus has moved."""
+        names = {span.name for unit in earlier.units for span in unit.spans}
+        roots = [earlier.root, common_root(self.request.folders)]
+        if roots[0] == roots[1]:
+            return earlier.root
+        return max(roots, key=lambda root: len(names & by_name(self.request.files, root).keys()))
 
-    def _added_files(self, manifest: Manifest) -> list[InputFile]:
-        if sum(source.rows for source in manifest.inputs) == self.options.limit:
-            return []
-        known = {source.name for source in manifest.inputs}
-        return [file for file in self.files.values() if file.name not in known]
+    def _trial_is_same(self, plan: Plan, earlier: Manifest, now: Mapping[str, Span]) -> bool:
+        """Files that a finished --limit never reached do not matter."""
+        (unit,) = earlier.units
+        names = [span.name for span in unit.spans if span.name in now] + list(now)
+        spans = tuple(now[name] for name in dict.fromkeys(names))
+        today = Unit(unit.id, spans, unit.shard_size)
+        plan.manifest.units = [today]
+        is_finished = earlier.is_published or self.inventory(earlier).is_whole(earlier)
+        return is_finished and self._give_same_shards([today], plan, earlier) == {today}
 
-    def _cut_first_shards(self, manifest: Manifest, new: Sequence[Source], kept: pa.Schema) -> None:
-        """The one part of a corpus that was empty gives way to these."""
-        manifest.kept = encode_schema(kept)
-        manifest.shard_ends = []
-        manifest.older_parts = {}
-        extend_plan(manifest, self.job, new, self.options.shard_rows)
-        manifest.sample_every = max(1, math.ceil(manifest.rows / SAMPLE_ROWS))
-        manifest.set_identity()
+    def _refuse_edits(
+        self,
+        plan: Plan,
+        earlier: Manifest,
+        now: Mapping[str, Span],
+        changed: set[str],
+        mended: set[str],
+    ) -> None:
+        touched = {}  # today's units, each with the name of a file that has a new date
+        for unit in earlier.units:
+            names = {span.name for span in unit.spans}
+            for span in unit.spans:
+                if span.name not in changed:
+                    continue
+                if span.name not in now:
+                    raise resume.changed_inputs(f"its input {span.name} is missing now")
+                if span.file_size != now[span.name].file_size:
+                    raise resume.changed_inputs(f"its input {span.name} has been edited")
+            if names & changed and not names & mended:
+                touched[_restamped(unit, now)] = sorted(names & changed)
+        same = self._give_same_shards(list(touched), plan, earlier)
+        for unit, (name, *others) in touched.items():
+            if unit not in same:
+                which = f"{name}, or one of the files after it," if others else name
+                raise resume.changed_inputs(f"its input {which} has been edited")
 
-    def kept_schema(self, manifest: Manifest) -> pa.Schema:
-        """The columns that its inputs give to copy."""
-        kept = resume.kept_schema(self.job, manifest.sources, self.options.keep)
-        if manifest.keeps_partitions or self.options.keep:
-            return kept
-        left_out: set[str] = set()
-        for file in self.files.values():
-            left_out.update(name for name, _ in file.partition)
-        left_out.difference_update(decode_schema(manifest.kept).names)
-        return pa.schema([field for field in kept if field.name not in left_out])
+    def _with_mended_files(
+        self, plan: Plan, earlier: Sequence[Unit], now: Mapping[str, Span], mended: set[str]
+    ) -> list[Unit]:
+        """A unit with a bad file that has been mended, or has gone, is planned again."""
+        units: list[Unit] = []
+        placed: set[str] = set()  # a huge file has several units
+        for unit in earlier:
+            names = [span.name for span in unit.spans]
+            if mended.isdisjoint(names):
+                units.append(_restamped(unit, now))
+                continue
+            spans = [now[name] for name in names if name in now and name not in placed]
+            placed.update(names)
+            if spans:
+                units += make_units(self.job, plan, spans, is_at_start=not units)
+        return units
 
-    # Reading inputs
+    def renew_spoiled_units(self, plan: Plan) -> None:
+        """A unit with a new id is read again. Its earlier parts become donors."""
+        inventory = self.inventory(plan.manifest)
+        units = []
+        for unit in plan.manifest.units:
+            unit_id = unit.id
+            while inventory.unit(unit_id).is_spoiled:
+                unit_id = digest(unit_id)
+            units.append(_with_id(unit, unit_id))
+        plan.manifest.units = units
 
-    def check_unchanged(self, manifest: Manifest) -> None:
-        """A file with a new date may be a fresh copy of the same bytes."""
-        touched = []
-        for source in manifest.inputs:
-            file = self.files.get(source.name)
-            if file is None:
-                raise resume.mismatch(f"its input {source.name} is missing now")
-            if file.location and file.size != source.size:
-                raise resume.mismatch(f"its input {source.name} has been edited")
-            if not file.location and manifest.format == 1:
-                self._check_memory_of_format_1(file, source)
-            elif not file.location or file.modified != source.modified:
-                touched.append(source)
-        files = [self.files[source.name] for source in touched]
-        calls = [HashInput(file, nominal_seconds=_time_to_read(file)) for file in files]
-        hashes = self._read_inputs(files, calls)
-        for source, file, sha256 in zip(touched, files, hashes, strict=True):
-            if sha256 != source.sha256:
-                raise resume.mismatch(f"its input {source.name} has been edited")
-            source.modified = file.modified
+    # Files with a new date, which may be fresh copies of the same bytes
 
-    def _check_memory_of_format_1(self, file: InputFile, source: Source) -> None:
-        if format_1_hash(file, self.job.reading) != source.sha256:
-            raise resume.mismatch(
-                "its rows in memory are not these, or this release reads them as other values"
-            )
+    def _unchanged(self, twins: Mapping[Unit, Unit], plan: Plan, earlier: Manifest) -> set[Unit]:
+        """Of today's units, each given with the earlier one that has the same files and sizes."""
+        untouched = {unit for unit, twin in twins.items() if unit.spans == twin.spans}
+        touched = {_with_id(unit, twins[unit].id): unit for unit in twins if unit not in untouched}
+        same = self._give_same_shards(list(touched), plan, earlier)
+        return untouched | {touched[unit] for unit in same}
 
-    def survey(
-        self, files: Sequence[InputFile], rows_before: int = 0, stages: dict[str, str] | None = None
-    ) -> list[Source]:
-        """`stages` has the names that a plan has given to the files' staged pieces."""
-        stage_of = (stages or {}).get
-        if self.options.limit is None:
-            calls = [
-                SurveyInput(file, None, stage_of(file.name), nominal_seconds=_time_to_read(file))
-                for file in files
-            ]
-            sources = self._read_inputs(files, calls)
-        else:
-            sources = []
-            rows_left = self.options.limit - rows_before
-            for file in files:
-                if rows_left <= 0:
-                    break
-                call = SurveyInput(file, rows_left, stage_of(file.name))
-                sources.append(self.executor.run_here(retried(call)))
-                rows_left -= sources[-1].rows
-        self._whole_stages.update(source.stage for source in sources)
-        return sources
-
-    def join(self, inputs: Sequence[Source], planned: Source | None = None) -> Source:
-        """Stage the windows of the joined inputs: as `planned`, if a plan has them already."""
-        self.progress.begin("Tokenizing the corpus")
-        layout = Layout(inputs, self.files)
-        if not layout.rows:
-            raise RequestError("The input has no rows to join.")
-        stage = planned.stage if planned else self._name_of_windows(inputs)
-        call = JoinCorpus(
-            Source(inputs[0].name, 0, 0, sha256=stage, storage="staged", stage=stage),
-            layout.slices(0, layout.rows),
-            nominal_seconds=sum(source.size for source in inputs) / _JOIN_SPEED,
-        )
-        on_ray = self.executor.workers > 0
-        (windows,) = self.executor.run(iter([retried(call)]), 1, on_ray, Role.READ)
-        self._whole_stages.add(stage)
-        return windows
-
-    def _name_of_windows(self, inputs: Sequence[Source]) -> str:
-        settings = self.job.fingerprint(self.options) | {"precision": None}
-        return digest([settings, ARITHMETIC_VERSION, [source.sha256 for source in inputs]])
-
-    def _read_inputs(self, files: Sequence[InputFile], calls: Sequence[Call[T]]) -> list[T]:
-        """The result of each file's call, in order."""
-        size = sum(file.size for file in files if file.location)
-        on_ray = size > _SURVEYED_HERE_BYTES and self.options.workers != 0
-        self.progress.begin("Reading inputs", len(files), "files")
-        works = (keyed(number, retried(call)) for number, call in enumerate(calls))
-        results = {}
-        for number, result in self.executor.run(works, len(calls), on_ray, Role.READ):
-            results[number] = result
+    def _give_same_shards(self, units: Sequence[Unit], plan: Plan, earlier: Manifest) -> set[Unit]:
+        """Those that still give the shards that parts with their id were made from."""
+        calls = {}
+        for unit in units:
+            hashes = self._content_hashes(unit, earlier)
+            if hashes:
+                seconds = seconds_to_reach_end(self.job, unit)
+                calls[unit] = CheckUnit(plan.stream_of(unit), hashes, seconds_to_reach=seconds)
+        if not calls:
+            return set(units)
+        is_large = sum(unit.size for unit in calls) > _CHECKED_HERE_BYTES
+        on_ray = is_large and len(calls) > 1 and self.options.workers != 0
+        self.progress.begin("Checking inputs that have a new date", len(calls), "units")
+        works = deque(keyed(unit, retried(call)) for unit, call in calls.items())
+        same = set(units)
+        for unit, is_same in self.executor.run(works, on_ray, Role.READ):
+            if not is_same:
+                same.remove(unit)
             self.progress.advance(1)
-        return [results[number] for number in range(len(calls))]
+        return same
 
-    # Staging again
-
-    def restage_for(self, manifest: Manifest, shards: Sequence[Shard]) -> None:
-        needed: set[str] = set()
-        for shard in shards:
-            needed.update(part.file.name for part in shard.slices)
-        self.restage(manifest, needed)
-
-    def restage(self, manifest: Manifest, needed: set[str]) -> None:
-        """Stage again the named sources whose pieces have been cleared away or damaged."""
-        if manifest.windows is None:
-            sources = [source for source in manifest.inputs if source.name in needed]
-            self._stage_again(self._not_whole(sources), manifest)
-        elif self._not_whole([manifest.windows]):
-            self._stage_again(self._not_whole(manifest.inputs), manifest)
-            self.join(manifest.inputs, manifest.windows)
-
-    def _not_whole(self, sources: Sequence[Source]) -> list[Source]:
-        staged = [source for source in sources if source.storage == "staged"]
-        unchecked = [source for source in staged if source.stage not in self._whole_stages]
-        files = [self.files[source.name] for source in unchecked]
-        calls = [CheckStaged(source, nominal_seconds=_time_to_read(source)) for source in unchecked]
-        lost = []
-        for source, is_whole in zip(unchecked, self._read_inputs(files, calls), strict=True):
-            if is_whole:
-                self._whole_stages.add(source.stage)
-            else:
-                lost.append(source)
-        return lost
-
-    def _stage_again(self, lost: Sequence[Source], manifest: Manifest) -> None:
-        if lost and self.options.limit:  # what is left of it for a file depends on those before
-            lost = manifest.inputs
-        files = [self.files[source.name] for source in lost]
-        stages = {source.name: source.stage for source in lost}
-        for before, now in zip(lost, self.survey(files, stages=stages), strict=True):
-            if now.sha256 != before.sha256:
-                raise changed_input(before.name)
+    def _content_hashes(self, unit: Unit, earlier: Manifest) -> dict[int, str]:
+        if unit.id in earlier.parts:
+            return dict(enumerate(earlier.parts[unit.id]))
+        parts = self.inventory(earlier).unit(unit.id).parts
+        return {number: part.receipt.content_hash for number, part in parts.items()}
 
 
-def _time_to_read(file: InputFile | Source) -> float:
-    return file.size / _SURVEY_SPEED
+def _differ(before: Span, now: Span) -> bool:
+    return before.stamp != now.stamp
+
+
+def _shape(unit: Unit) -> Unit:
+    """All but its id and its files' dates."""
+    spans = tuple(msgspec.structs.replace(span, stamp="") for span in unit.spans)
+    return Unit("", spans, unit.shard_size)
+
+
+def _with_id(unit: Unit, unit_id: str) -> Unit:
+    return msgspec.structs.replace(unit, id=unit_id)
+
+
+def _restamped(unit: Unit, now: Mapping[str, Span]) -> Unit:
+    spans = [msgspec.structs.replace(span, stamp=now[span.name].stamp) for span in unit.spans]
+    return Unit(unit.id, tuple(spans), unit.shard_size)

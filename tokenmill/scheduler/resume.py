@@ -1,19 +1,14 @@
 """Check that a job is the one that its output began, so that results are never mixed."""
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION, Arithmetic
-from tokenmill.errors import MismatchError, RequestError
+from tokenmill.errors import MismatchError
 from tokenmill.io.output.file_record import FileRecord
-from tokenmill.io.output.manifest import FORMAT_VERSION, Manifest, StoredModel
-from tokenmill.io.output.parquet import parquet_writer
-from tokenmill.io.source.corpus import Source, decode_schema
-from tokenmill.io.source.reading import match_column
-from tokenmill.io.source.schemas import common_type, unify
+from tokenmill.io.output.manifest import Manifest, StoredModel
+from tokenmill.io.output.receipt import FORMAT_VERSION
 from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.job import Job, ModelRef
 from tokenmill.job.request import Request
@@ -32,6 +27,13 @@ _CHANGES_NAMED = 4
 def mismatch(what: str) -> MismatchError:
     return MismatchError(
         f"The output holds a job that differs: {what}; use another output, or pass --overwrite."
+    )
+
+
+def changed_inputs(what: str) -> MismatchError:
+    return MismatchError(
+        f"The output holds a job that differs: {what}; pass --refresh to bring it up to date, or "
+        "use another output."
     )
 
 
@@ -97,10 +99,10 @@ def resumed_job(earlier: Manifest, request: Request) -> Job:
 
 
 def check_shard_rows(manifest: Manifest, shard_rows: int | None) -> None:
-    if manifest.rows and shard_rows not in (None, manifest.shard_rows):
+    if shard_rows not in (None, manifest.shard_rows):
         raise MismatchError(
             f"The output's shards are already cut, and not by --shard-rows {shard_rows}; leave "
-            "that out, or pass --overwrite."
+            "that out, or pass --refresh."
         )
 
 
@@ -111,57 +113,12 @@ def check_fill(record: FileRecord, fill: float | None) -> None:
         raise mismatch(f"its --fill was {record.fill:g}, not {fill:g}")
 
 
-def kept_schema(job: Job, sources: Sequence[Source], keep: Sequence[str] | None) -> pa.Schema:
-    found = unify(decode_schema(source.schema) for source in sources)
-    if job.joined:
-        if keep:
-            raise RequestError(
-                "--keep does not apply when the corpus is joined, since a result is a window and "
-                "not a row; leave it out, or use --protocol document."
-            )
-        return pa.schema([found.field("first_token")])
+def check_keep(manifest: Manifest, keep: tuple[str, ...] | None) -> None:
+    if keep != manifest.keep:
+        raise changed_inputs(f"it keeps {_listed(manifest.keep)}, not {_listed(keep)}")
+
+
+def _listed(keep: tuple[str, ...] | None) -> str:
     if keep is None:
-        # A chunk carries its own text. Whatever else holds its whole document would only repeat.
-        replaced = job.reading.column and job.reading.input_type == "text"
-        skipped = job.reading.content_columns if job.chunked and not replaced else []
-        return pa.schema([field for field in found if field.name not in skipped])
-    names = [match_column(name, found.names) for name in keep]
-    if None in names and any(source.rows for source in sources):
-        raise RequestError(
-            f"--keep names {keep[names.index(None)]!r}, but the columns are "
-            f"{', '.join(found.names)}."
-        )
-    return pa.schema([found.field(name) for name in dict.fromkeys(names) if name])
-
-
-def check_storable(kept: pa.Schema) -> None:
-    for field in kept:
-        try:
-            parquet_writer(io.BytesIO(), pa.schema([field])).close()
-        except pa.ArrowNotImplementedError:
-            raise RequestError(
-                f"The column {field.name!r} holds {field.type}, which Parquet cannot store; name "
-                "the other columns with --keep."
-            ) from None
-
-
-def listed(schema: pa.Schema) -> str:
-    return ",".join(schema.names) or "(none)"
-
-
-def check_kept_names(before: pa.Schema, now: pa.Schema) -> None:
-    if before.names != now.names:
-        raise mismatch(
-            f"it keeps the columns {listed(before)}, not {listed(now)} (--keep chooses them)"
-        )
-
-
-def check_kept(before: pa.Schema, now: pa.Schema) -> None:
-    """All parts have one schema, so added inputs must fit the first parts'."""
-    check_kept_names(before, now)
-    for old, new in zip(before, now, strict=True):
-        if common_type(old.type, new.type) != old.type:
-            raise mismatch(
-                f"its column {old.name} is {old.type}, which cannot hold the added "
-                f"input's {new.type}"
-            )
+        return "all columns"
+    return f"the columns {','.join(keep)}" if keep else "no column"

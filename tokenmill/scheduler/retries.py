@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.errors import JobError, StorageError, TokenmillError
-from tokenmill.io.output.manifest import Verdict
-from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.retry import Backoff, may_pass, reason_of
-from tokenmill.workers.calls import AuditShard, Call, ComputeSection, ComputeShard, TryRows
-from tokenmill.workers.shard import Shard
-from tokenmill.workers.worker import Target, Worker
+from tokenmill.io.source.units import Unit
+from tokenmill.io.source.values import BYTES_PER_TOKEN
+from tokenmill.job.job import Job
+from tokenmill.scheduler.plan import estimated_tokens
+from tokenmill.workers.calls import Call, ComputeSection, ComputeShard, StageShard, TryRows
+from tokenmill.workers.reader import PastTheEnd, ShardRef
+from tokenmill.workers.worker import Committed, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,9 @@ _ATTEMPTS = 5  # at one call, or at one shard between searches for a poison row
 _LOSSES_BEFORE_SEARCH = 2
 _LOSSES_TO_BLAME_A_ROW = 3
 _MOST_POISON_ROWS = 16
+# Slow speeds, in tokens a second.
+_READING_SPEED = 1e6
+_JOINING_SPEED = 1e5
 
 
 class LostCallError(Exception):
@@ -91,17 +96,22 @@ def retried(call: Call[T]) -> Work[T]:
     return result
 
 
-def audit_shard(call: AuditShard) -> Work[Verdict]:
-    """Results that cannot be audited are computed again, which finds any poison row."""
-    result = yield from _attempt(call, _LOSSES_BEFORE_SEARCH)
-    if isinstance(result, LostCallError):
-        return Verdict(f"its audit stopped a worker ({result})")
-    return result
+def seconds_to_reach_end(job: Job, unit: Unit) -> float:
+    return estimated_tokens(unit.spans) / (_JOINING_SPEED if job.joined else _READING_SPEED)
 
 
-def run_section(shard: Shard, row: int, section: int) -> Work[str | None]:
+def seconds_to_reach(job: Job, shard: ShardRef) -> float:
+    """For a worker that has to begin at the start of its unit."""
+    unit = shard.stream.unit
+    if job.joined:  # all of it is tokenized first
+        return seconds_to_reach_end(job, unit)
+    most_tokens_before = shard.number * unit.shard_size.bytes / BYTES_PER_TOKEN
+    return min(most_tokens_before / _READING_SPEED, seconds_to_reach_end(job, unit))
+
+
+def run_section(shard: ShardRef, row: int, section: int) -> Work[str | None]:
     """Why the row failed, if it did."""
-    nominal_seconds = shard.nominal_seconds / shard.split_rows[row]
+    nominal_seconds = shard.nominal_seconds / len(shard.split_rows[row])
     call = ComputeSection(shard, row, section, nominal_seconds=nominal_seconds)
     result = yield from _attempt(call, _ATTEMPTS)
     if isinstance(result, LostCallError):
@@ -109,18 +119,24 @@ def run_section(shard: Shard, row: int, section: int) -> Work[str | None]:
     return None
 
 
-def run_shard(shard: Shard, target: Target) -> Work[Receipt]:
-    """Commit a shard. If it keeps killing workers, find the rows that do, and mark them failed."""
+def run_shard(call: ComputeShard) -> Work[Committed | ShardRef | PastTheEnd]:
+    """If the shard keeps killing workers, find the rows that do, and mark them failed."""
     for _ in range(_ATTEMPTS):
-        call = ComputeShard(shard, target, nominal_seconds=shard.nominal_seconds)
         result = yield from _attempt(call, _LOSSES_BEFORE_SEARCH)
         if not isinstance(result, LostCallError):
             return result
         loss = result
+        staging = StageShard(call.shard, seconds_to_reach=call.seconds_to_reach)
+        shard = yield from _attempt(staging, _ATTEMPTS)
+        if isinstance(shard, LostCallError):
+            raise _gave_up(call.shard, loss)
+        if isinstance(shard, PastTheEnd):
+            return shard
         poison_rows = dict(shard.poison_rows)
-        yield from _find_poison_rows(shard, 0, shard.rows, poison_rows)
+        yield from _find_poison_rows(shard, 0, shard.rows or 0, poison_rows)
         shard = replace(shard, poison_rows=poison_rows)
-    raise _gave_up(shard, loss)
+        call = ComputeShard(shard, call.target, nominal_seconds=shard.nominal_seconds)
+    raise _gave_up(call.shard, loss)
 
 
 def _attempt(call: Call[T], tries: int) -> Work[T | LostCallError]:
@@ -142,11 +158,11 @@ def _attempt(call: Call[T], tries: int) -> Work[T | LostCallError]:
             call = msgspec.structs.replace(call, pause=pause)
 
 
-def _try_rows(shard: Shard, start: int, stop: int, tries: int) -> Work[LostCallError | None]:
+def _try_rows(shard: ShardRef, start: int, stop: int, tries: int) -> Work[LostCallError | None]:
     return _attempt(TryRows(shard, start, stop, nominal_seconds=shard.nominal_seconds), tries)
 
 
-def _find_poison_rows(shard: Shard, start: int, stop: int, found: dict[int, str]) -> Work[None]:
+def _find_poison_rows(shard: ShardRef, start: int, stop: int, found: dict[int, str]) -> Work[None]:
     """Bisect those rows, and add to `found` the ones that kill a worker."""
     if stop - start > 1:
         loss = yield from _try_rows(shard, start, stop, tries=1)
@@ -162,7 +178,7 @@ def _find_poison_rows(shard: Shard, start: int, stop: int, found: dict[int, str]
     loss_without_rows = yield from _try_rows(shard, start, start, tries=1)
     if loss_without_rows:
         raise _gave_up(shard, loss)
-    logger.info("Row %d of shard %d is a poison row: %s", start, shard.index, loss)
+    logger.info("Row %d of %s is a poison row: %s", start, shard, loss)
     found[start] = _row_error(loss)
     if len(found) > _MOST_POISON_ROWS:
         raise _gave_up(shard, loss)
@@ -172,8 +188,7 @@ def _row_error(loss: LostCallError) -> str:
     return f"the row repeatedly stopped its worker ({loss})"
 
 
-def _gave_up(shard: Shard, loss: LostCallError) -> JobError:
+def _gave_up(shard: ShardRef, loss: LostCallError) -> JobError:
     return JobError(
-        f"Shard {shard.index} keeps failing ({loss}); mend that, then run the same "
-        "command to resume."
+        f"The {shard} keeps failing ({loss}); mend that, then run the same command to resume."
     )

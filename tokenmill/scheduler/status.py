@@ -1,7 +1,6 @@
 """Read the state of a running or ended job from its output alone."""
 
 import os
-from collections import Counter
 from typing import Any
 
 import msgspec
@@ -9,10 +8,10 @@ import msgspec
 from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
-from tokenmill.io.output.store import OVERWRITE, Store
+from tokenmill.io.output.store import OVERWRITE, UPDATE, Store
 from tokenmill.io.retry import reason_of
 from tokenmill.job.fingerprint import with_defaults
-from tokenmill.scheduler.committed import committed_parts
+from tokenmill.scheduler.inventory import Inventory, Tally
 
 _STATES_BY_LOCK = {True: "running", False: "stopped", None: "unfinished"}
 
@@ -30,7 +29,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     failed_rows: int
     truncated_rows: int
     tokens: int
-    kind: str | None = None  # of a pending job: overwrite or addition
+    kind: str | None = None  # of a pending job: overwrite or update
     pending: "Status | None" = None  # a stopped job that would change this one
     summary: dict[str, Any] | None = None  # of a job that is done
 
@@ -55,13 +54,12 @@ def _with_pending_job(store: Store) -> Status:
         problem = "is still reading its inputs" if store.is_running() else "holds no tokenmill job"
         raise RequestError(f"{store.output} {problem}.")
     pending = None
-    for pending_store in (store.addition_to(manifest), store.pending(OVERWRITE)):
+    for pending_store in (store.pending(UPDATE), store.pending(OVERWRITE)):
         planned = pending_store.read_manifest()
         if planned is None:
             continue
         pending = _progress(pending_store, planned, verify=False)
-        ran_last = store.is_owner(planned.owner())
-        if ran_last and (store.is_running() or not store.succeeded()):
+        if store.is_running() or not store.succeeded():
             return pending
     status = _of_job(store, manifest)
     status.pending = pending
@@ -74,7 +72,7 @@ def _of_job(store: Store, manifest: Manifest) -> Status:
         return _progress(store, manifest, verify=False)
     status = _progress(store, manifest, verify=True)
     if store.single_file:
-        is_whole = store.finished_file() is not None or store.holds_unrecorded_file(manifest)
+        is_whole = store.finished_file() is not None
     else:
         is_whole = status.shards_done == status.shards
     summary = store.read_summary()
@@ -88,11 +86,16 @@ def _of_job(store: Store, manifest: Manifest) -> Status:
 
 
 def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
-    counts: Counter[str] = Counter()
-    shards_done = 0
-    for part in committed_parts(store, manifest, verify):
-        counts.update(part.receipt.counts)
-        shards_done += 1
+    inventory = Inventory.of(store, manifest.identity, verify)
+    tally = Tally(manifest, inventory.parts_of(manifest))
+    counts = tally.counts
+    rows_total = counts["rows"]
+    shards = sum(map(len, manifest.parts.values())) if not store.kind else 0
+    if not inventory.is_whole(manifest):
+        rows_total = tally.estimated_rows or 0
+        shards = shards or max(
+            tally.shards + 1, rows_total * tally.shards // max(1, counts["rows"])
+        )
     model = manifest.models[0]
     settings = with_defaults(manifest.fingerprint)
     return Status(
@@ -101,9 +104,9 @@ def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
         model=model.label,
         precision=model.precision,
         settings=settings | {"arithmetic_version": manifest.arithmetic_version},
-        rows_total=manifest.rows,
-        shards=len(manifest.shard_ends),
-        shards_done=shards_done,
+        rows_total=rows_total,
+        shards=shards or tally.shards,
+        shards_done=tally.shards,
         rows=counts["rows"],
         failed_rows=counts["failed_rows"],
         truncated_rows=counts["truncated_rows"],

@@ -1,7 +1,7 @@
 """What every task provides. The scheduler, the workers and the reports know tasks only by this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -24,7 +24,7 @@ from tokenmill.tasks.results import results_table
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.totals import Totals
 
-SAMPLE_ROWS = 4096  # at most this many rows, evenly spread, keep a task's `sampled_column`
+SAMPLE_ROWS = 4096  # about this many rows, chosen by their hashes, keep a task's `sampled_column`
 _EXCERPT_CHARACTERS = 1200
 
 
@@ -161,6 +161,10 @@ class Task(ABC):
         second_values = [row] if self.reading.second_column else None
         self.compute(Rows([row], second_values))
 
+    def with_chunk_texts(self, stored: pa.Table, read: Callable[[np.ndarray], Rows]) -> pa.Table:
+        """Results from a part, with their CHUNK_TEXT again. `read` gives rows by their PARENT."""
+        return stored
+
     # Only for settings that are `joined`, or that have `window_tokens`.
 
     @property
@@ -168,8 +172,11 @@ class Task(ABC):
         """How the rows that shards cover are read: the inputs, or the tables from `join`."""
         return self.reading
 
-    def join(self, values: Iterator[Any]) -> Iterator[pa.Table]:
-        """Make new rows of the whole corpus. The output keeps their column `first_token`."""
+    def join(self, values: Iterator[Any]) -> Iterator[tuple[pa.Table, float]]:
+        """Make new rows of the whole corpus. The output keeps their column `first_token`.
+
+        Each table comes with the fraction of all such rows that have been made so far.
+        """
         raise NotImplementedError
 
     def run_section(self, prepared: Any, index: int, count: int) -> np.ndarray:

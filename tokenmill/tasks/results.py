@@ -1,6 +1,6 @@
 """Build and read the Arrow tables that hold a task's results.
 
-A column whose name starts with a NUL is only for the worker that made it, and is not stored.
+A column whose name starts with a NUL is hidden: totals need it, and only a part's ledger holds it.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 PARENT = "\0parent"  # the input row that each result belongs to
 CHUNK_TEXT = "chunk_text"
+_BYTES_WORTH_A_SLICE = 32 << 10
 
 
 def results_table(
@@ -26,6 +27,18 @@ def results_table(
     all_parents = np.concatenate([np.asarray(parents, int), list(errors)])
     order = np.argsort(all_parents, kind="stable")
     return pa.concat_tables([good, pa.table(failed)]).take(order)
+
+
+def hidden_columns(results: pa.Table) -> list[str]:
+    return [name for name in results.column_names if name.startswith("\0") and name != PARENT]
+
+
+def take_results(results: pa.Table, places: np.ndarray) -> pa.Table:
+    """Runs of them need no copy, and Arrow copies nested lists slowly."""
+    breaks = np.flatnonzero(np.diff(places) != 1) + 1
+    if results.nbytes < len(breaks) * _BYTES_WORTH_A_SLICE:
+        return results.take(places)
+    return pa.concat_tables(results.slice(run[0], len(run)) for run in np.split(places, breaks))
 
 
 def list_column(values: pa.Array | np.ndarray, lengths: Sequence[int] | np.ndarray) -> pa.Array:

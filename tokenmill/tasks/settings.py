@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any, NamedTuple
 
-from tokenmill.io.source.corpus import Sizing
+from tokenmill.io.source.units import Sizing
 
 NO_LIMIT = 1 << 60
 

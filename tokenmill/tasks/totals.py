@@ -24,18 +24,18 @@ class Bin(msgspec.Struct, rename={"low": "from", "high": "to"}):
 @dataclass
 class Totals:
     counts: Counter[str] = field(default_factory=Counter)
-    worst: list[list[float]] = field(default_factory=list)  # [badness, -row in the whole job]
+    worst: list[list[float]] = field(default_factory=list)  # [badness, -row in a part or job]
 
     def add(self, other: "Totals") -> None:
         self.counts.update(other.counts)
         if other.worst:
             self.worst = heapq.nlargest(_WORST_KEPT, self.worst + other.worst)
 
-    def note_worst(self, badness: np.ndarray, rows_in_job: np.ndarray) -> None:
+    def note_worst(self, badness: np.ndarray, rows: np.ndarray) -> None:
         """A badness of NaN is left out. Of equal rows, the first is kept."""
         worst = np.argsort(-badness, kind="stable")[:_WORST_KEPT]  # NaN sorts last
         worst = worst[~np.isnan(badness[worst])]
-        pairs = zip(badness[worst].tolist(), rows_in_job[worst].tolist(), strict=True)
+        pairs = zip(badness[worst].tolist(), rows[worst].tolist(), strict=True)
         self.add(Totals(worst=[[bad, -row] for bad, row in pairs]))
 
     def add_real(self, name: str, values: Sequence[float] | np.ndarray) -> None:

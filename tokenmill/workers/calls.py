@@ -1,19 +1,16 @@
 """Everything that a driver can ask of a worker. Each record is one call, with its arguments."""
 
+import math
 from typing import ClassVar, Generic, TypeVar
 
 import msgspec
-import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
-from tokenmill.io.output.manifest import Verdict
-from tokenmill.io.output.receipt import Receipt
-from tokenmill.io.source.corpus import Slice, Source
-from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.units import Stream
 from tokenmill.options import Options
 from tokenmill.tasks.presentation import Excerpt
-from tokenmill.workers.shard import Shard, ShardRows
-from tokenmill.workers.worker import Target, Worker
+from tokenmill.workers.reader import PastTheEnd, ShardRef
+from tokenmill.workers.worker import Committed, RowName, Target, Worker
 
 T = TypeVar("T")
 
@@ -21,13 +18,18 @@ T = TypeVar("T")
 class Call(msgspec.Struct, Generic[T], frozen=True, kw_only=True):
     nominal_seconds: float = 0  # that it takes one core, or one GPU
     pause: float = 0  # seconds that the worker waits first
-    # Whether its time says how fast the workers compute.
-    shows_speed: ClassVar[bool] = False
+    seconds_to_reach: float = 0  # that it may take to read as far as its shard
+    # Whether it goes to the worker of its work's last call, which has the stream open.
+    reads_on: bool = False
     # Whether a worker can run several such calls at once.
     may_overlap: ClassVar[bool] = False
 
     def run(self, worker: Worker) -> T:
         raise NotImplementedError
+
+    def seconds_computed(self, outcome: object) -> float:
+        """Nominal ones, if its time says how fast the workers compute. Otherwise 0."""
+        return 0
 
     def __str__(self) -> str:
         """For logs and messages, so it holds no row's text."""
@@ -54,77 +56,70 @@ class ChooseArithmetic(Call[Arithmetic], frozen=True):
         return "choosing the number formats"
 
 
-class HashInput(Call[str], frozen=True):
-    file: InputFile
-
-    def run(self, worker: Worker) -> str:
-        return worker.hash(self.file)
-
-    def __str__(self) -> str:
-        return f"hashing {self.file.name}"
-
-
-class SurveyInput(Call[Source], frozen=True):
-    file: InputFile
-    limit: int | None = None
-    stage: str | None = None  # the name of its staged pieces, if a plan has one already
-
-    def run(self, worker: Worker) -> Source:
-        return worker.survey(self.file, self.limit, self.stage)
-
-    def __str__(self) -> str:
-        return f"reading {self.file.name}"
-
-
-class CheckStaged(Call[bool], frozen=True):
-    source: Source
+class CheckUnit(Call[bool], frozen=True):
+    stream: Stream
+    content_hashes: dict[int, str]  # by shard
 
     def run(self, worker: Worker) -> bool:
-        return worker.is_staged(self.source)
+        return worker.gives_same_shards(self.stream, self.content_hashes)
 
     def __str__(self) -> str:
-        return f"checking the staged copy of {self.source.name}"
+        return f"checking {self.stream}"
 
 
-class JoinCorpus(Call[Source], frozen=True):
-    windows: Source
-    slices: tuple[Slice, ...]
+class ComputeShard(Call[Committed | ShardRef | PastTheEnd], frozen=True):
+    """Read a shard, compute it and commit its part.
 
-    def run(self, worker: Worker) -> Source:
-        return worker.join(self.windows, self.slices)
+    It is staged and given back instead if it `is_spread` and not its unit's last, if it would take
+    more than `most_seconds`, or if it has long rows that are not yet split.
+    """
 
-    def __str__(self) -> str:
-        return "joining the corpus"
-
-
-class ComputeShard(Call[Receipt], frozen=True):
-    shard: Shard
+    shard: ShardRef
     target: Target
-    shows_speed: ClassVar[bool] = True
+    is_spread: bool = False
+    most_seconds: float = math.inf
     may_overlap: ClassVar[bool] = True
 
-    def run(self, worker: Worker) -> Receipt:
-        return worker.run(self.shard, self.target)
+    def run(self, worker: Worker) -> Committed | ShardRef | PastTheEnd:
+        return worker.run(self.shard, self.target, self.is_spread, self.most_seconds)
+
+    def seconds_computed(self, outcome: object) -> float:
+        if not isinstance(outcome, Committed) or self.shard.split_rows:
+            return 0
+        is_all_new = outcome.rows_computed == outcome.part.receipt.rows
+        return outcome.nominal_seconds if is_all_new else 0
 
     def __str__(self) -> str:
-        return f"computing shard {self.shard.index}"
+        return f"computing {self.shard}"
+
+
+class StageShard(Call[ShardRef | PastTheEnd], frozen=True):
+    shard: ShardRef
+
+    def run(self, worker: Worker) -> ShardRef | PastTheEnd:
+        return worker.stage(self.shard)
+
+    def __str__(self) -> str:
+        return f"reading {self.shard}"
 
 
 class ComputeSection(Call[None], frozen=True):
-    shard: Shard
+    shard: ShardRef
     row: int
     section: int
-    shows_speed: ClassVar[bool] = True
 
     def run(self, worker: Worker) -> None:
         worker.run_section(self.shard, self.row, self.section)
 
+    def seconds_computed(self, outcome: object) -> float:
+        return self.nominal_seconds
+
     def __str__(self) -> str:
-        return f"computing section {self.section} of row {self.row} of shard {self.shard.index}"
+        return f"computing section {self.section} of row {self.row} of {self.shard}"
 
 
 class TryRows(Call[None], frozen=True):
-    shard: Shard
+    shard: ShardRef
     start: int
     stop: int
 
@@ -132,27 +127,15 @@ class TryRows(Call[None], frozen=True):
         worker.try_rows(self.shard, self.start, self.stop)
 
     def __str__(self) -> str:
-        return f"trying rows {self.start} to {self.stop} of shard {self.shard.index}"
+        return f"trying rows {self.start} to {self.stop} of {self.shard}"
 
 
-class ExcerptRow(Call[Excerpt], frozen=True):
-    shard: Shard  # of one row
+class ExcerptRows(Call[dict[RowName, Excerpt]], frozen=True):
+    stream: Stream
+    rows: set[RowName]
 
-    def run(self, worker: Worker) -> Excerpt:
-        return worker.task.excerpt(ShardRows.read(self.shard, worker.corpus).rows([0]))
-
-    def __str__(self) -> str:
-        return "making an excerpt for the report"
-
-
-class AuditShard(Call[Verdict], frozen=True):
-    shard: Shard
-    target: Target
-    arithmetic_version: int  # of its stored results
-    stored: pa.Table | None = None  # those results, if they are in a single file and not a part
-
-    def run(self, worker: Worker) -> Verdict:
-        return worker.audit(self.shard, self.target, self.arithmetic_version, self.stored)
+    def run(self, worker: Worker) -> dict[RowName, Excerpt]:
+        return worker.excerpts(self.stream, self.rows)
 
     def __str__(self) -> str:
-        return f"auditing shard {self.shard.index}"
+        return "making excerpts for the report"

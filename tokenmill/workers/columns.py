@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tokenmill.core.ragged import Ragged
 from tokenmill.core.text.texts import Texts
+from tokenmill.io.source.hashes import hash_texts, hash_values
 
 Which = TypeVar("Which")
 
@@ -15,8 +16,7 @@ Which = TypeVar("Which")
 class Column(Protocol):
     def take(self, rows: np.ndarray) -> Sequence[Any]: ...
 
-    def codes(self) -> np.ndarray:
-        """[row]: a number from 0 up, which only rows with equal values share."""
+    def hashes(self) -> np.ndarray: ...
 
 
 class TextColumn:
@@ -31,8 +31,8 @@ class TextColumn:
         starts = np.frombuffer(offsets, np.int64, len(texts) + 1)
         return Texts(Ragged(np.frombuffer(data, np.uint8, starts[-1]), starts))
 
-    def codes(self) -> np.ndarray:
-        return codes_of(self._texts)
+    def hashes(self) -> np.ndarray:
+        return hash_texts(self._texts)
 
 
 class ObjectColumn:
@@ -44,8 +44,8 @@ class ObjectColumn:
     def take(self, rows: np.ndarray) -> Sequence[Any]:
         return [self._values[row] for row in rows.tolist()]
 
-    def codes(self) -> np.ndarray:
-        return np.arange(len(self._values))
+    def hashes(self) -> np.ndarray:
+        return hash_values(self._values)
 
 
 def read_column(
@@ -62,7 +62,3 @@ def read_column(
             return ObjectColumn([value for table in tables for value in values_of(table, which)])
         chunks += texts.chunks
     return TextColumn(pa.chunked_array(chunks, pa.large_string()).combine_chunks())
-
-
-def codes_of(values: pa.Array) -> np.ndarray:
-    return values.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)

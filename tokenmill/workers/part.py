@@ -7,11 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import NULL
+from tokenmill.io.output.ledger import LINE, Ledger
 from tokenmill.io.source.loose_rows import as_text
 from tokenmill.tasks.base import Task
-from tokenmill.tasks.results import CHUNK_TEXT, PARENT, numbers
+from tokenmill.tasks.results import CHUNK_TEXT, PARENT, hidden_columns, numbers
 from tokenmill.tasks.totals import Totals
-from tokenmill.workers.shard import ShardRows
+from tokenmill.workers.rows import ShardRows
 
 _COMMON_FIELDS = {
     "_file": pa.string(),
@@ -47,11 +48,14 @@ class PartBuilder:
         self.schema = output_schema(task, kept)
         self.totals = Totals()
         slices = source.shard.slices
-        names = [part.file.name if part.file.location else None for part in slices]
-        self._file_names = pa.array(names, pa.string())  # [slice]
-        self._slice_of_row = np.repeat(np.arange(len(slices)), [part.rows for part in slices])
+        self._file_names = pa.array([part.file for part in slices], pa.string())
+        lengths = [len(part.table) for part in slices]
+        self._slice_of_row = np.repeat(np.arange(len(slices)), np.array(lengths, np.int64))
         self._row_numbers = source.row_numbers()
         self._inputs = source.kept_columns(kept)
+        self.tokens = np.zeros(len(source), np.int64)  # [row]
+        self._lines = np.zeros(len(source), LINE)
+        self._hidden: list[pa.Table] = []
 
     def tables(
         self, results: Iterator[pa.Table], advance: Callable[[int, int], None]
@@ -60,6 +64,7 @@ class PartBuilder:
         for table in results:
             rows = table[PARENT].to_numpy()
             row_count, tokens = self._count(table, rows)
+            self._note_in_ledger(table, rows)
             advance(row_count, tokens)
             waiting.append(self._joined(table, rows))
             if sum(table.nbytes for table in waiting) > _ROW_GROUP_BYTES:
@@ -68,6 +73,17 @@ class PartBuilder:
         if waiting:
             yield pa.concat_tables(waiting)
 
+    def ledger(self, arithmetic_versions: np.ndarray) -> Ledger:
+        """Once all its tables are made."""
+        self._lines["hash"] = self.source.hashes
+        self._lines["arithmetic_version"] = arithmetic_versions
+        return Ledger(self._lines, pa.concat_tables(self._hidden or [pa.table({})]))
+
+    def _note_in_ledger(self, table: pa.Table, rows: np.ndarray) -> None:
+        self._lines["results"][rows[0] : rows[-1] + 1] = np.bincount(rows - rows[0])
+        self._lines["failed"][rows] = table["_error"].is_valid().to_numpy()
+        self._hidden.append(table.select(hidden_columns(table)).combine_chunks())
+
     def _joined(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
         own = {
             "_file": self._file_names.take(self._slice_of_row[rows]),
@@ -75,7 +91,7 @@ class PartBuilder:
         }
         sampled = self.task.sampled_column
         if sampled:
-            skipped = (rows + self.source.shard.first_row) % self.sample_every != 0
+            skipped = self.source.hashes["key"][rows] % self.sample_every != 0
             own[sampled] = table[sampled].take(pa.array(np.arange(len(rows)), mask=skipped))
         columns = [self._kept_column(name, table, rows) for name in self.kept.names]
         for name in self.schema.names[len(self.kept) :]:
@@ -101,7 +117,9 @@ class PartBuilder:
         """Add the results to the totals. Returns their rows and their tokens."""
         errors = table["_error"].drop_null().to_pylist()
         row_count = int(rows[-1] - rows[0] + 1)
-        tokens = int(np.nansum(numbers(table["n_tokens"])))
+        n_tokens = np.nan_to_num(numbers(table["n_tokens"]))
+        self.tokens[rows[0] : rows[-1] + 1] = np.bincount(rows - rows[0], n_tokens)
+        tokens = int(n_tokens.sum())
         counts = self.totals.counts
         counts.update(
             rows=row_count,
@@ -117,7 +135,7 @@ class PartBuilder:
             groups = [as_text(group) or "" for group in self.source.groups.take(rows)]
         badness = self.task.count(table, self.totals, groups)
         if badness is not None:
-            self.totals.note_worst(badness, rows + self.source.shard.first_row)
+            self.totals.note_worst(badness, rows)
         return row_count, tokens
 
 

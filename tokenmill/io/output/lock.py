@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
@@ -12,18 +12,18 @@ LOCK = "_lock"
 
 
 @contextmanager
-def locked(folder: Location) -> Iterator[None]:
+def locked(folder: Location, mode: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> Iterator[None]:
     if not folder.is_local:
         yield
         return
     try:
         os.makedirs(folder.path, exist_ok=True)
-        lock = open((folder / LOCK).path, "ab")  # noqa: SIM115
+        lock = open((folder / LOCK).path, "ab+")  # noqa: SIM115
     except OSError as error:
         raise RequestError(f"Cannot write to {folder}: {error.strerror}.") from None
     with lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, mode)
         except BlockingIOError:
             raise RequestError(f"Another job is writing to {folder}; wait for it to end.") from None
         except OSError:
@@ -31,8 +31,17 @@ def locked(folder: Location) -> Iterator[None]:
         yield
 
 
+def locked_with_other_shares(folder: Location) -> AbstractContextManager[None]:
+    """It waits for a driver that has the folder to itself."""
+    return locked(folder, fcntl.LOCK_SH)
+
+
+def locked_when_free(folder: Location) -> AbstractContextManager[None]:
+    return locked(folder, fcntl.LOCK_EX)
+
+
 def is_locked(folder: Location) -> bool | None:
-    """None where that cannot be known."""
+    """By a driver that has the folder to itself. None where that cannot be known."""
     if not folder.is_local:
         return None
     try:

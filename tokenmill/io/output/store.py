@@ -1,55 +1,65 @@
-"""A job's output folder. A committed part marks its shard as done, and holds its receipt.
+"""A job's output folder. A part is known by its receipt, wherever it lies and whatever its name.
 
-A job that would change an earlier one, by overwriting it or by adding inputs, is pending: its
-manifest and parts lie in a subfolder, and move up only when all of them are there.
+A run that would change an earlier plan, or overwrite its job, is pending: its manifest and new
+parts lie in a subfolder until all of them are there.
 """
 
 import copy
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import fs
 
-from tokenmill.errors import JobError, RequestError
-from tokenmill.io import checksum
+from tokenmill.errors import MismatchError, RequestError, TakenOverError
+from tokenmill.events import thread_pool
 from tokenmill.io.location import TEMPORARY_NAME, Location
 from tokenmill.io.output import lock
 from tokenmill.io.output.file_record import FileRecord
+from tokenmill.io.output.ledger import Ledger
 from tokenmill.io.output.manifest import Manifest
-from tokenmill.io.output.parquet import parquet_writer, write_tables
+from tokenmill.io.output.part_file import Part, write_part
 from tokenmill.io.output.receipt import Receipt
-from tokenmill.io.stored_json import from_json, to_json
+from tokenmill.io.stored_json import to_json
 
+T = TypeVar("T")
+R = TypeVar("R")
 SINGLE_FILES = (".parquet", ".jsonl", ".npy")
 OVERWRITE = "overwrite"
-ADDITION = "addition"
+UPDATE = "update"
 _MANIFEST = "_manifest.json"
 _OWNER = "_owner"
 _STAGING = "_staging"
+_SHARES = "_shares"
 _SUMMARY = "_summary.json"
 _FILE_RECORD = "_file"
 _SUCCESS = "_SUCCESS"
-_PART = re.compile(r"part-(\d{10})\.parquet")
+_PART = re.compile(r"part-(?:u(\d{9})-|[0-9a-f]{32}-)?(\d{10})\.parquet")
 _STAGED = re.compile(
-    rf"[0-9a-f]{{32}}[-\dof]*\.(arrows|json|npy)|shared-[0-9a-f]{{16}}|{TEMPORARY_NAME.pattern}"
+    r"[0-9a-f]{32}[-\dof]*\.(arrows|index|json|npy|shard)|shared-[0-9a-f]{16}"
+    f"|{TEMPORARY_NAME.pattern}"
 )
 _OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
-_RECEIPT_KEY = b"tokenmill"
-_PARTS_AT_ONCE = 256
+_THREADS_FOR_OBJECT_STORE = 64
+_FILES_AT_ONCE = 512
 
 
-class FoundPart(NamedTuple):
-    number: int
-    receipt: Receipt | None  # None if the part is damaged
-    crc32: int | None = None  # if every byte was read, and the part has no checksum of its own
+def part_name(unit_index: int, number: int) -> str:
+    """These sort in input order, though a unit's count of shards is known only at its end."""
+    if unit_index == 0:
+        return f"part-{number:010}.parquet"
+    return f"part-u{unit_index:09}-{number:010}.parquet"
+
+
+def place_of(name: str) -> tuple[int, int]:
+    """What `part_name` was given."""
+    match = _PART.fullmatch(name)
+    assert match
+    return int(match[1] or 0), int(match[2])
 
 
 class Store:
@@ -58,10 +68,10 @@ class Store:
         self.single_file = output if output.name.lower().endswith(SINGLE_FILES) else None
         self.folder = output.plus(".tokenmill") if self.single_file else output
         self.staging = self.folder / _STAGING
+        self.shares = self.folder / _SHARES
         # These differ for a pending job.
         self.kind: str | None = None
-        self.home = self.folder  # of the manifest, the summary and the job's own parts
-        self.first_part = 0  # earlier parts belong to the job that is being added to
+        self.home = self.folder  # of the manifest and new parts
 
     def pending(self, kind: str) -> "Store":
         pending = copy.copy(self)
@@ -69,21 +79,25 @@ class Store:
         pending.home = self.folder / f"_pending-{kind}"
         return pending
 
-    def addition_to(self, earlier: Manifest) -> "Store":
-        pending = self.pending(ADDITION)
-        # The one part of an empty corpus gives way to the first part with rows.
-        pending.first_part = len(earlier.shard_ends) if earlier.rows else 0
-        return pending
+    @property
+    def main(self) -> "Store":
+        """The one that is not pending."""
+        return Store(self.output)
 
-    def part(self, index: int) -> Location:
-        folder = self.folder if index < self.first_part else self.home
-        return folder / f"part-{index:010}.parquet"
+    def all_homes(self) -> list["Store"]:
+        return [self.main, self.pending(OVERWRITE), self.pending(UPDATE)]
 
-    def part_numbers(self) -> list[int]:
-        numbers = [number for number in _part_numbers(self.home) if number >= self.first_part]
-        if self.first_part:
-            numbers += [n for n in _part_numbers(self.folder) if n < self.first_part]
-        return sorted(numbers)
+    def map(self, action: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """In order. Threads hide an object store's latency."""
+        if self.folder.is_local:
+            yield from map(action, items)
+            return
+        with thread_pool(_THREADS_FOR_OBJECT_STORE) as pool:
+            for start in range(0, len(items), _FILES_AT_ONCE):
+                yield from pool.map(action, items[start : start + _FILES_AT_ONCE])
+
+    def delete_all(self, locations: Sequence[Location]) -> None:
+        list(self.map(Location.delete, locations))
 
     # Whose files these are
 
@@ -126,8 +140,7 @@ class Store:
         if self.single_file.info().is_file:
             if any(record.resembles(self.single_file) for record in self._file_records()):
                 return
-            main = Store(self.output)
-            if main.succeeded() and main.read_file_record() is None:  # format 1 kept no record
+            if self.succeeded() and self.main.read_file_record() is None:  # format 1 kept none
                 return
         raise RequestError(
             f"{self.single_file} exists and is not an earlier job's; remove it, or choose "
@@ -145,8 +158,7 @@ class Store:
         return aside
 
     def _file_records(self) -> list[FileRecord]:
-        stores = [Store(self.output), self.pending(OVERWRITE), self.pending(ADDITION)]
-        records = [store.read_file_record() for store in stores]
+        records = [store.read_file_record() for store in self.all_homes()]
         return [record for record in records if record]
 
     @contextmanager
@@ -157,12 +169,12 @@ class Store:
             try:
                 yield
             except RequestError:
-                if is_new and not self.part_numbers():
+                if is_new and not self.part_locations():
                     self._remove_unused_folder()
                 raise
 
     def _remove_unused_folder(self) -> None:
-        self._remove_scratch()
+        self.remove_scratch()
         for name in (_MANIFEST, _OWNER, lock.LOCK):
             (self.folder / name).delete()
         if not self.folder.names():
@@ -171,12 +183,16 @@ class Store:
     def is_running(self) -> bool | None:
         return lock.is_locked(self.folder)
 
+    def take_over(self, owner: str) -> None:
+        """Make this the token that workers must find to commit."""
+        _write_if_changed(self.folder / _OWNER, owner.encode())
+
     def is_owner(self, owner: str) -> bool:
         return _read(self.folder / _OWNER) == owner.encode()
 
     def check_owner(self, owner: str) -> None:
         if not self.is_owner(owner):
-            raise JobError(f"Another job has taken over {self.output}, so this one has stopped.")
+            raise TakenOverError(f"Another job has taken over {self.output}, so this one stopped.")
 
     # What a job has recorded
 
@@ -188,15 +204,19 @@ class Store:
         data = _read(location)
         return None if data is None else Manifest.from_json(data, location.name)
 
+    def manifest_if_readable(self) -> Manifest | None:
+        try:
+            return self.read_manifest()
+        except MismatchError:
+            return None
+
     def write_manifest(self, manifest: Manifest) -> None:
-        """Record the plan, and make its `owner()` the token that workers must find to commit."""
-        _write_if_changed(self.folder / _OWNER, manifest.owner().encode())
         _write_if_changed(self.home / _MANIFEST, to_json(manifest))
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if it is missing or damaged."""
         try:
-            summary = json.loads(_read(self.home / _SUMMARY) or b"")
+            summary = json.loads(_read(self.folder / _SUMMARY) or b"")
         except ValueError:
             return None
         return summary if isinstance(summary, dict) and "rows" in summary else None
@@ -207,150 +227,71 @@ class Store:
     def write_file_record(self, record: FileRecord) -> None:
         record.write(self.home / _FILE_RECORD)
 
+    def move_file_record_up(self) -> None:
+        if self.kind:
+            (self.home / _FILE_RECORD).move(self.folder / _FILE_RECORD)
+
     def finished_file(self) -> FileRecord | None:
         """The record of the single file, if the job is finished and the file is whole."""
         if not self.holds_finished_file():
             return None
-        record = self.read_file_record()
+        record = self.main.read_file_record()
         return record if record and record.matches(self.output) else None
 
     def holds_finished_file(self) -> bool:
         """Then the job's parts are gone."""
         return self.single_file is not None and self.succeeded()
 
-    def holds_unrecorded_file(self, manifest: Manifest) -> bool:
-        """Format 1 kept no record of a single file. One is written once an audit has passed it."""
-        is_older = manifest.format == 1 or bool(manifest.older_parts)
-        if not is_older or not self.holds_finished_file():
-            return False
-        return self.output.exists() and self.read_file_record() is None
-
     def succeeded(self) -> bool:
-        return (self.home / _SUCCESS).exists()
+        return (self.folder / _SUCCESS).exists()
 
     # Parts
 
-    def find_parts(self, verify: bool) -> Iterator[FoundPart]:
-        """Every part there is, in order. `verify` reads every byte, and not only the footers."""
-        numbers = self.part_numbers()
-        read = partial(self._find_part, verify=verify)
-        with _thread_pool(self.folder) as pool:
-            for start in range(0, len(numbers), _PARTS_AT_ONCE):
-                yield from pool.map(read, numbers[start : start + _PARTS_AT_ONCE])
+    def part_locations(self) -> list[Location]:
+        """Those in its home, by name. For a finished folder, that is its results in order."""
+        return [self.home / name for name in sorted(self.home.names()) if _PART.fullmatch(name)]
 
-    def _find_part(self, index: int, verify: bool) -> FoundPart:
-        try:
-            file = self.part(index).open()
-        except FileNotFoundError:  # a running job has just moved it
-            return FoundPart(index, None)
-        with file:
-            is_intact = verify and checksum.is_sealed(file)
-            receipt = _read_receipt(file)
-            if is_intact or not verify:
-                return FoundPart(index, receipt)
-            if receipt is None or receipt.is_sealed:
-                return FoundPart(index, None)
-            return FoundPart(index, receipt, checksum.crc32_of_file(file))
-
-    def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        """All results in order, a row group at a time."""
-        for index in self.part_numbers():
-            yield from self.tables_of_part(index, columns)
-
-    def tables_of_part(self, index: int, columns: list[str] | None) -> Iterator[pa.Table]:
-        with self.part(index).open() as file:
-            part = pq.ParquetFile(file, pre_buffer=False)
-            for group in range(part.num_row_groups):
-                table = part.read_row_group(group, columns, use_threads=False)
-                yield table.replace_schema_metadata()
+    def new_part(self, unit_index: int, label: str, number: int) -> Location:
+        """A pending part goes by a `label`, so as not to replace one that may be a donor."""
+        if self.kind:
+            return self.home / f"part-{label}-{number:010}.parquet"
+        return self.home / part_name(unit_index, number)
 
     def commit_part(
         self,
-        index: int,
+        location: Location,
         owner: str,
         schema: pa.Schema,
         tables: Iterable[pa.Table],
-        receipt: Callable[[], Receipt],
+        records: Callable[[], tuple[Receipt, Ledger]],
         overlap: bool = False,
-    ) -> None:
+    ) -> Part:
         """With `overlap`, another thread writes each table while the next is made."""
-        with self.part(index).committing() as file:
-            with parquet_writer(file, schema) as writer:
-                write_tables(writer, tables, file if self.folder.is_local else None, overlap)
-                writer.add_key_value_metadata(
-                    {_RECEIPT_KEY: to_json(receipt()), checksum.PARQUET_KEY: checksum.BLANK}
-                )
-            checksum.seal_parquet(file)
+        with location.committing() as file:
+            receipt = write_part(file, schema, tables, records, location.is_local, overlap)
             self.check_owner(owner)
-
-    def remove_parts(self, first: int = 0) -> None:
-        for index in self.part_numbers():
-            if index >= first:
-                self.part(index).delete()
+        return Part(location, receipt)
 
     # Beginning and ending
 
-    def mark_unfinished(self, first_missing: int) -> None:
-        folder = self.folder if first_missing < self.first_part else self.home
-        (folder / _SUCCESS).delete()
-        (folder / _SUMMARY).delete()
-
-    def finish(self, summary: dict[str, Any]) -> None:
-        self._remove_scratch()
-        (self.home / _SUMMARY).write(json.dumps(summary, indent=2).encode())
-        _write_if_changed(self.home / _SUCCESS, b"")
-        if self.single_file:
-            self.remove_parts()
-        if self.kind:
-            self.move_up()
-        else:  # the added inputs have been taken away again
-            self.pending(ADDITION).home.delete()
-
-    def move_up(self) -> None:
-        """Put a finished pending job in the earlier one's place. If stopped, it can run again."""
+    def mark_unfinished(self) -> None:
         (self.folder / _SUCCESS).delete()
-        # The manifest moves after the old parts have gone and before the new ones come, so its
-        # place tells whose the parts are. A reader never sees both.
-        if self.holds_job():
-            if self.kind == OVERWRITE:
-                self.pending(ADDITION).home.delete()
-            Store(self.output).remove_parts(self.first_part)
-            (self.home / _MANIFEST).move(self.folder / _MANIFEST)
-        for name in sorted(self.home.names()):
-            if _PART.fullmatch(name) or name in (_SUMMARY, _FILE_RECORD):
-                (self.home / name).move(self.folder / name)
-        (self.home / _SUCCESS).move(self.folder / _SUCCESS)
-        self.home.delete()
+        (self.folder / _SUMMARY).delete()
 
-    def _remove_scratch(self) -> None:
+    def mark_finished(self, summary: dict[str, Any]) -> None:
+        (self.folder / _SUMMARY).write(json.dumps(summary, indent=2).encode())
+        _write_if_changed(self.folder / _SUCCESS, b"")
+
+    def remove_scratch(self) -> None:
         """By name, since the user may have put files of their own among them."""
-        _remove_matching(self.folder, TEMPORARY_NAME)
-        _remove_matching(self.staging, _STAGED)
+        self.shares.delete()
+        self._remove_matching(self.folder, TEMPORARY_NAME)
+        self._remove_matching(self.staging, _STAGED)
         if not self.staging.names():
             self.staging.delete()
 
-
-def _read_receipt(file: pa.NativeFile) -> Receipt | None:
-    try:
-        return from_json(pq.read_metadata(file).metadata[_RECEIPT_KEY], Receipt)
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
-        return None  # Arrow raises OSError for a footer that it cannot parse
-
-
-def _thread_pool(folder: Location) -> ThreadPoolExecutor:
-    """Threads hide an object store's latency."""
-    return ThreadPoolExecutor(1 if folder.is_local else 32)
-
-
-def _part_numbers(folder: Location) -> list[int]:
-    matches = map(_PART.fullmatch, folder.names())
-    return [int(match[1]) for match in matches if match]
-
-
-def _remove_matching(folder: Location, pattern: re.Pattern[str]) -> None:
-    matching = [folder / name for name in folder.names() if pattern.fullmatch(name)]
-    with _thread_pool(folder) as pool:
-        list(pool.map(Location.delete, matching))
+    def _remove_matching(self, folder: Location, pattern: re.Pattern[str]) -> None:
+        self.delete_all([folder / name for name in folder.names() if pattern.fullmatch(name)])
 
 
 def _read(location: Location) -> bytes | None:

@@ -19,7 +19,6 @@ from tokenmill.io.source.reading import UNREADABLE, AmbiguousError, Reading, mat
 from tokenmill.io.source.schemas import marked_if_extreme
 from tokenmill.options import TEXT_FORMATS
 
-_SMALL_FILE = 1 << 18
 _PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 _STRINGS = (pa.string(), pa.large_string())
 _BYTES = (pa.binary(), pa.large_binary())
@@ -121,29 +120,6 @@ def _wanted_columns(table: pa.Table, reading: Reading) -> pa.Table:
     """Without those that were read only for a field inside them."""
     unwanted = [name for name in table.column_names if not reading.wants(name)]
     return table.drop_columns([name for name in unwanted if name != UNREADABLE])
-
-
-def is_small(file: InputFile, reading: Reading) -> bool:
-    """Whether the file is cheap to read whole, again for each shard that covers it."""
-    _, compression = kind_of(file.name)
-    if compression or format_of(file, reading) not in TEXT_FORMATS:
-        return False  # its size on disk says little
-    return file.size <= _SMALL_FILE
-
-
-def has_small_row_groups(file: InputFile, reading: Reading) -> bool:
-    """Whether the file is Parquet, and each row group can serve as a piece."""
-    if file.location is None or format_of(file, reading) != "parquet":
-        return False
-    with reading_errors(file), file.location.open() as raw:
-        return columnar.has_small_row_groups(raw)
-
-
-def read_row_groups(file: InputFile, reading: Reading, first: int = 0) -> Iterator[pa.Table]:
-    assert file.location
-    with reading_errors(file), file.location.open() as raw:
-        for table in columnar.read_row_groups(raw, first):
-            yield tidied(_with_partition(table, file), reading)
 
 
 def _with_partition(table: pa.Table, file: InputFile) -> pa.Table:

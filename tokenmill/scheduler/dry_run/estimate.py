@@ -9,15 +9,15 @@ import pyarrow as pa
 
 from tokenmill.core.backends.cuda.devices import has_gpu, usable_gpus
 from tokenmill.io.output.store import Store
-from tokenmill.io.source.corpus import Piece, Source, encode_schema
+from tokenmill.io.source.schemas import unify
 from tokenmill.job.job import Job
 from tokenmill.job.request import Request
 from tokenmill.options import DEFAULT_DEVICE, Options
 from tokenmill.scheduler.dry_run.output_size import Growth, output_bytes
 from tokenmill.scheduler.dry_run.sample import Sample, sample_corpus
 from tokenmill.scheduler.dry_run.trial import Trial, run_trial, with_cut_texts
-from tokenmill.scheduler.resume import kept_schema
 from tokenmill.system import machine
+from tokenmill.workers.kept import kept_schema
 
 _LONGEST_CHUNKED_TEXT = 1 << 16  # characters that are timed
 
@@ -59,9 +59,8 @@ def estimate(request: Request, store: Store) -> dict[str, Any]:
     cores_timed = min(request.threads, machine.cpus())
     job = replace(_job_to_try(request, is_nominal, cores_timed), settings=estimation.settings)
 
-    source = Source("", 0, 0, "", "", schema=encode_schema(sample.shuffled.schema))
-    source.pieces.append(Piece(len(sample.shuffled), 0, 0))
-    kept = pa.schema([]) if request.job.joined else kept_schema(job, [source], options.keep)
+    found = unify([sample.shuffled.schema])
+    kept = pa.schema([]) if request.job.joined else kept_schema(job, found)
     rows = sample.shuffled
     longest_text = _LONGEST_CHUNKED_TEXT if job.chunked else estimation.longest_text
     if longest_text:
@@ -112,7 +111,7 @@ def estimate(request: Request, store: Store) -> dict[str, Any]:
         gpus=hardware.gpus,
         bad_files=bad_files,
     )
-    return msgspec.structs.asdict(figures) | request.describe_input([source])
+    return msgspec.structs.asdict(figures) | request.describe_input([found])
 
 
 def _growth_of_results(job: Job, sample: Sample, trial: Trial, scale: float) -> float:

@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from tokenmill.io.source.corpus import Slice
 from tokenmill.io.source.inputs import InputFile
+from tokenmill.io.source.shards import Shard
 from tokenmill.job.job import Job
 from tokenmill.scheduler.dry_run.sample import cost_of
 from tokenmill.tasks.base import Task
 from tokenmill.workers.part import PartBuilder, output_schema
-from tokenmill.workers.shard import Shard, ShardRows
+from tokenmill.workers.results import ShardResults
+from tokenmill.workers.rows import ShardRows
 
 _SECONDS_TIMED = 2.0
 _MOST_RESULT_BYTES = 128 << 20
-_ONLY_THE_FIRST_ROW = 1 << 62  # as `sample_every`
+_NO_ROW = 1 << 62  # as `sample_every`
 
 
 @dataclass
@@ -34,13 +35,12 @@ def run_trial(job: Job, task: Task, sample: pa.Table, kept: pa.Schema, file: Inp
     count = 1
     while trial.rows < len(sample) and not _is_enough(trial):
         table = sample.slice(trial.rows, count)
-        part = Slice(file, storage="", stage="", piece=0, origin=0, start=0, stop=len(table))
-        source = ShardRows(Shard.of_slices((part,)), [table], task.reading)
+        source = ShardRows(Shard.of_table(table, file.name), task.reading)
         if not trial.rows:  # loading and compiling are not part of the rate
             task.warm_up()
-        builder = PartBuilder(task, source, kept, _ONLY_THE_FIRST_ROW)
+        builder = PartBuilder(task, source, kept, _NO_ROW)
         began = time.monotonic()
-        results = list(builder.tables(source.results(task, None), lambda *_: None))
+        results = list(builder.tables(ShardResults(task, source).tables(), lambda *_: None))
         trial.seconds += time.monotonic() - began
         trial.results = pa.concat_tables([trial.results, *results])
         trial.rows += len(table)

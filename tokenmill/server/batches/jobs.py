@@ -12,9 +12,9 @@ import pyarrow as pa
 from tokenmill.errors import JobError
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
-from tokenmill.io.source.corpus import digest
+from tokenmill.io.stored_json import digest
 from tokenmill.progress import Progress
-from tokenmill.scheduler.committed import committed_parts
+from tokenmill.scheduler.inventory import Inventory
 from tokenmill.scheduler.run import run_job
 from tokenmill.scheduler.status import read_status
 from tokenmill.server.batches.lines import Line, invalid
@@ -97,8 +97,8 @@ class Job:
         manifest = store.read_manifest()
         if manifest is None:
             return
-        for part in committed_parts(store, manifest, verify=True):
-            yield from store.tables_of_part(part.number, None)
+        for part in Inventory.of(store, manifest.identity, verify=True).parts_of(manifest):
+            yield from part.tables()
 
 
 def _options(workload: Workload) -> dict[str, Any]:

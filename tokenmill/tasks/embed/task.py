@@ -1,7 +1,7 @@
 """Embed rows: tokenize them into pieces, pool each piece, and finish the vectors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ from tokenmill.tasks.presentation import Presentation, limit_note
 from tokenmill.tasks.resolve import Resolved
 from tokenmill.tasks.results import (
     CHUNK_TEXT,
+    PARENT,
     flattened,
     list_column,
     matrix_column,
@@ -120,6 +121,18 @@ class EmbedTask(Task):
             columns |= _chunk_columns(prepared, embedded)
         columns |= length_columns(embedded)
         return results_table(embedded.rows, columns, embedded.errors)
+
+    def with_chunk_texts(self, stored: pa.Table, read: Callable[[np.ndarray], Rows]) -> pa.Table:
+        if not self.settings.chunked or CHUNK_TEXT in stored.column_names:
+            return stored
+        rows, places = np.unique(stored[PARENT].to_numpy(), return_inverse=True)
+        values = list(read(rows).values)
+        starts = stored["chunk_start"].to_pylist()
+        ends = stored["chunk_end"].to_pylist()
+        texts = []
+        for place, start, end in zip(places.tolist(), starts, ends, strict=True):
+            texts.append(None if start is None else values[place][start:end])
+        return stored.append_column(CHUNK_TEXT, pa.array(texts, pa.string()))
 
     def outline(self, prepared: Pieces) -> pa.Table:
         vectors = len(prepared.rows)

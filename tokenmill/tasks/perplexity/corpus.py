@@ -1,4 +1,4 @@
-"""Join a corpus into one text, and stage its windows as the rows that shards cover."""
+"""Join a corpus into one text, whose windows are the rows that shards cover."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _MOST_CHARACTERS_IN_TOKEN = 256
 
 def window_tables(
     tokenizer: Tokenizer, settings: ScoreSettings, values: Iterator[Any]
-) -> Iterator[pa.Table]:
+) -> Iterator[tuple[pa.Table, float]]:
     ids = _corpus_tokens(tokenizer, settings, values)
     least = 2 * settings.context if settings.protocol == "llama.cpp" else 2
     if len(ids) < least:
@@ -37,13 +37,16 @@ def window_tables(
         bos = tokenizer.special.bos
     windows = islice(lay_windows(len(ids), settings, has_bos=False), settings.chunks)
     windows_in_table = math.ceil(_TOKENS_IN_TABLE / settings.context)
+    made = 0
     while some := list(islice(windows, windows_in_table)):
         columns = {
             "ids": [window.cut(ids, bos) for window in some],
             "n_scored": [window.n_scored for window in some],
             "first_token": [window.start for window in some],
         }
-        yield tidied(pa.table(columns), WINDOW_READING)
+        made += len(some)
+        fraction = max(some[-1].end / len(ids), made / (settings.chunks or math.inf))
+        yield tidied(pa.table(columns), WINDOW_READING), fraction
 
 
 def window_passage(tokenizer: Tokenizer, value: Any, n_scored: int) -> Passage | RowError:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenmill.io.source.corpus import Sizing
+from tokenmill.io.source.units import Sizing
 from tokenmill.tasks.settings import NO_LIMIT, Estimation, Settings
 
 JOINED_PROTOCOLS = ("llama.cpp", "hf")  # these make one text of the corpus

@@ -236,7 +236,7 @@ class PerplexityTask(Task):
     def shard_reading(self) -> Reading:
         return WINDOW_READING if self.settings.joined else self.reading
 
-    def join(self, values: Iterator[Any]) -> Iterator[pa.Table]:
+    def join(self, values: Iterator[Any]) -> Iterator[tuple[pa.Table, float]]:
         return window_tables(self.tokenizer, self.settings, values)
 
     def run_section(self, prepared: PreparedPassages, index: int, count: int) -> np.ndarray:

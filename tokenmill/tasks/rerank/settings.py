@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.core.models import qwen3_reranker
-from tokenmill.io.source.corpus import Sizing
+from tokenmill.io.source.units import Sizing
 from tokenmill.tasks.settings import NO_LIMIT, Settings
 
 

@@ -11,10 +11,6 @@ from tokenmill.io.source.kinds import kind_of_type
 from tokenmill.io.source.nested import struct_path
 from tokenmill.io.source.reading import PIECE_BYTES, PIECE_ROWS, Reading
 
-_LARGEST_ROW_GROUP = 16 << 20  # as stored
-_LARGEST_DECODED_ROW_GROUP = 64 << 20
-_MANY_ROW_GROUPS = 256
-_TINY_ROW_GROUP = 1 << 18
 _ALL_BUFFERS = 128 << 20
 _MOST_ROWS_DECODED = 128  # at once, before their real size is known
 
@@ -123,40 +119,8 @@ def _all_rows(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Recor
         raise ValueError(f"it holds {found:,} rows where its footer counts {rows:,}")
 
 
-def has_small_row_groups(raw: pa.NativeFile) -> bool:
-    parquet = pq.ParquetFile(raw)
-    sizes = _row_group_bytes(parquet)
-    if not sizes or max(sizes) > _LARGEST_ROW_GROUP:
-        return False
-    # Many groups of a few rows would make the plan, and each read of the footer, large.
-    if len(sizes) >= _MANY_ROW_GROUPS and sum(sizes) <= len(sizes) * _TINY_ROW_GROUP:
-        return False
-    return all(_stays_small(parquet, index) for index in range(len(sizes)))
-
-
-def _stays_small(parquet: pq.ParquetFile, row_group: int) -> bool:
-    size = 0
-    batches = parquet.iter_batches(_MOST_ROWS_DECODED, [row_group], use_threads=False)
-    for table in _as_tables(batches):
-        size += _decoded_bytes(table)
-        if size > _LARGEST_DECODED_ROW_GROUP:
-            return False
-    return True
-
-
-def read_row_groups(raw: pa.NativeFile, first: int) -> Iterator[pa.Table]:
-    parquet = pq.ParquetFile(raw)
-    for index in range(first, parquet.num_row_groups):
-        yield parquet.read_row_group(index, use_threads=False)
-
-
 def _as_tables(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     return (pa.Table.from_batches([batch]) for batch in batches)
-
-
-def _row_group_bytes(parquet: pq.ParquetFile) -> list[int]:
-    metadata = parquet.metadata
-    return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
 
 
 def _decoded_bytes(table: pa.Table) -> int:

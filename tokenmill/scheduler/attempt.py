@@ -1,0 +1,271 @@
+"""One attempt at a job, in an output that it has locked: plan, compute, and finish."""
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.errors import MismatchError
+from tokenmill.events import EventLogger
+from tokenmill.io.location import Location
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.part_file import Part
+from tokenmill.io.output.store import OVERWRITE, UPDATE, Store, place_of
+from tokenmill.io.retry import with_retries
+from tokenmill.io.stored_json import digest
+from tokenmill.job.request import Request
+from tokenmill.progress import Progress, printable
+from tokenmill.scheduler import adoption, failures, publish, resume
+from tokenmill.scheduler.assemble import assemble
+from tokenmill.scheduler.driver import Driver
+from tokenmill.scheduler.executor import Executor
+from tokenmill.scheduler.inventory import Inventory
+from tokenmill.scheduler.plan import Plan
+from tokenmill.scheduler.planner import Planner
+from tokenmill.scheduler.report import write_job_report
+from tokenmill.scheduler.shares import Share
+from tokenmill.scheduler.summary import add_up, summarize, summarize_again
+from tokenmill.workers.part import output_schema
+from tokenmill.workers.worker import Worker
+
+logger = EventLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    summary: dict[str, Any] | None  # None if only a share has been done
+    driver: Driver | None = None  # None if there was nothing to do
+    schema: pa.Schema | None = None
+
+
+class _Start(NamedTuple):
+    """What an attempt goes on from."""
+
+    earlier: Manifest | None
+    replaces: bool = False  # whether the job will take the place of the output's
+    generation: int = 0  # of a new job
+
+
+@dataclass
+class Attempt:
+    request: Request
+    store: Store
+    progress: Progress
+    has_output: bool  # or else the store is a temporary folder
+    started: float
+    arithmetic: Arithmetic | None = None  # if the caller has chosen it
+    array: tuple[int, int] | None = None  # then it does only that share, and finishes nothing
+    own_share: Driver | None = None  # which this process has just done
+
+    def run(self) -> Outcome:
+        if self.request.options.overwrite:
+            return self._overwrite()
+        return self._run_from(_Start(self.store.read_manifest()))
+
+    def _overwrite(self) -> Outcome:
+        """A stopped job is resumed if it is this one."""
+        if not self.store.holds_job():
+            return self._run_from(_Start(None))
+        current = self.store.manifest_if_readable()
+        generation = current.generation + 1 if current else 1
+        planned = self.store.pending(OVERWRITE).manifest_if_readable()
+        if planned and planned.generation == generation and not resume.needs_upgrade(planned):
+            with suppress(MismatchError):
+                return self._run_from(_Start(planned, replaces=True))
+        if current and not self.store.succeeded():
+            with suppress(MismatchError):
+                return self._run_from(_Start(current))
+        return self._run_from(_Start(None, replaces=True, generation=generation))
+
+    def _run_from(self, start: _Start) -> Outcome:
+        """A MismatchError comes before anything in the output has changed."""
+        request = self.request
+        job = request.job
+        if start.earlier:
+            resume.check_settings(start.earlier, request)
+            job = resume.resumed_job(start.earlier, request)
+        elif self.arithmetic:
+            job = job.with_arithmetic([self.arithmetic])
+        worker = Worker(job, self.store, request.models, request.threads)
+
+        with Executor(worker, request.options, request.files, self.progress) as executor:
+            if not start.earlier and not self.arithmetic:
+                executor.choose_arithmetic(self.has_output)
+            planner = Planner(request, executor, self.progress, self.has_output)
+            plan = self._plan(planner, start)
+            summary = self._of_finished_output(planner, plan, start)
+            if summary:
+                return Outcome(summary)
+            return self._compute(planner, plan, start)
+
+    # Planning
+
+    def _plan(self, planner: Planner, start: _Start) -> Plan:
+        earlier = start.earlier
+        if earlier is None:
+            plan = planner.first_plan(start.generation)
+        elif resume.needs_upgrade(earlier):
+            plan = adoption.plan_upgrade(earlier, planner)
+        elif self.request.options.refresh or start.replaces:
+            plan = planner.refreshed(self._with_pending_shard_rows(earlier))
+        else:
+            earlier = self._with_pending_shard_rows(earlier)
+            plan = planner.resumed(earlier, self.store.holds_finished_file())
+        if not self.array:  # a share leaves that to the one that finishes
+            planner.renew_spoiled_units(plan)
+        logger.info("Planned %d units of %d inputs", len(plan.manifest.units), len(plan.files))
+        return plan
+
+    def _with_pending_shard_rows(self, earlier: Manifest) -> Manifest:
+        """A stopped update goes on with the --shard-rows that it was given."""
+        planned = self.store.pending(UPDATE).manifest_if_readable()
+        if planned is None or planned.identity != earlier.identity:
+            return earlier
+        return msgspec.structs.replace(earlier, shard_rows=planned.shard_rows)
+
+    def _is_new_plan(self, plan: Plan, start: _Start) -> bool:
+        return start.earlier is not None and plan.manifest.unit_ids != start.earlier.unit_ids
+
+    def _of_finished_output(
+        self, planner: Planner, plan: Plan, start: _Start
+    ) -> dict[str, Any] | None:
+        """The summary again, where nothing has changed and the parts need not be added up."""
+        store = self.store
+        options = self.request.options
+        if start.earlier is None or start.replaces or self._is_new_plan(plan, start):
+            return None
+        record = store.finished_file()
+        stored = record.summary if record else None
+        if self.array and not store.single_file and store.succeeded():
+            stored = store.read_summary()
+        if stored is None or (options.retry_failed and stored["failed_rows"]):
+            return None
+        failed = stored["failed_rows"] - stored["null_rows"]
+        if options.max_errors is not None and failed > options.allowed_errors(stored["rows"]):
+            detail = f"{store.output} is already written"
+            raise failures.too_many_errors(failed, stored["rows"], options, detail)
+        summary = self._with_run(summarize_again(self.request, stored), tokens_per_second=0)
+        if record:
+            resume.check_fill(record, options.fill)
+        if record and not self.array:
+            if options.report:
+                write_job_report(options.report, summary, plan, planner)
+            publish.publish_file(store, plan.manifest, summary)
+        return summary
+
+    # Computing
+
+    def _compute(self, planner: Planner, plan: Plan, start: _Start) -> Outcome:
+        manifest = plan.manifest
+        earlier = start.earlier
+        share = Share(*self.array, manifest) if self.array else None
+        inventory = self._inventory(planner, plan, start, share)
+        is_update = self._is_new_plan(plan, start)
+        if self.request.options.retry_failed:
+            is_update |= self._forget_parts_with_failures(inventory)
+        donors = self._donors(inventory, manifest)
+
+        home = self.store
+        if start.replaces:
+            home = self.store.pending(OVERWRITE)
+        elif is_update:
+            home = self.store.pending(UPDATE)
+        elif not share and not inventory.is_whole(manifest):
+            self.store.mark_unfinished()
+        # Shares write side by side. Any other driver stops whichever came before it.
+        owner = digest([manifest.identity, "shares"]) if share else secrets.token_hex(16)
+        self.store.take_over(owner)
+        if manifest != earlier or is_update:
+            home.write_manifest(manifest)
+
+        adopted = adoption.Adopted([], [])
+        if earlier and is_update and not start.replaces:
+            adopted = adoption.adopt(earlier, plan, planner, owner)
+        donors += adopted.donors
+        if donors and not home.kind:  # a new part must not take the place of a donor
+            home = self.store.pending(UPDATE)
+        driver = Driver(planner, plan, inventory, home, owner, share)
+        was_finished = driver.is_whole and self.store.succeeded() and not home.kind
+        driver.compute(donors)
+        if share:
+            return Outcome(None, driver)
+        driver.check_whole()
+        # A finished job stays finished under whatever limit it was given.
+        if not was_finished or self.request.options.max_errors is not None:
+            driver.check_errors(is_exact=True)
+        driver.unify_schemas()
+        if is_update or not manifest.is_published:
+            manifest.revision += 1
+        return self._finish(planner, driver, adopted.shards_outdated)
+
+    def _inventory(
+        self, planner: Planner, plan: Plan, start: _Start, share: Share | None
+    ) -> Inventory:
+        """Where it can, a share opens only its own parts."""
+        manifest = plan.manifest
+        is_first_plan = not (start.replaces or self._is_new_plan(plan, start) or manifest.revision)
+        if share is None or not is_first_plan:
+            return planner.inventory(manifest)
+
+        def is_wanted(location: Location) -> bool:
+            is_pending = location.parent != self.store.folder
+            return is_pending or share.owns(*place_of(location.base_name))
+
+        return Inventory.of(self.store, manifest.identity, True, is_wanted)
+
+    def _forget_parts_with_failures(self, inventory: Inventory) -> bool:
+        """Returns whether there is anything to retry. A pending part has been retried already."""
+        if self.store.holds_finished_file():
+            return True
+        has_failures = False
+        for part in inventory.all_parts:
+            if part.receipt.failed_rows and part.location.parent == self.store.folder:
+                has_failures = True
+                inventory.unit(part.receipt.unit).forget(part)
+        return has_failures
+
+    def _donors(self, inventory: Inventory, manifest: Manifest) -> list[Part]:
+        """Parts that the plan has no place for and, in a refresh, all the others too."""
+        if self.request.options.refresh:
+            return list(inventory.all_parts)
+        planned = {part.location for part in inventory.parts_of(manifest)}
+        return [part for part in inventory.all_parts if part.location not in planned]
+
+    # Finishing
+
+    def _finish(self, planner: Planner, driver: Driver, shards_outdated: int) -> Outcome:
+        store = driver.store
+        manifest = driver.plan.manifest
+        parts = driver.parts()
+        if self.own_share:
+            driver.add_work_of(self.own_share)
+        # Every byte is checked where these parts, or an earlier plan's, are about to be deleted.
+        sums = add_up(driver, verify=bool(store.single_file or store.kind))
+        summary = summarize(self.request, driver, sums, shards_outdated)
+        schema = output_schema(driver.executor.local.task, driver.kept_schema())
+        if self.request.options.report:
+            so_far = self._with_run(summary, driver.tokens_per_second)
+            write_job_report(self.request.options.report, so_far, driver.plan, planner)
+        store.check_owner(driver.target.owner)
+        publish.record_parts(manifest, parts)
+        if store.single_file:
+            self.progress.begin(f"Writing {printable(store.output.base_name)}")
+            with_retries(lambda: assemble(driver, schema, summary), store.output.name)
+        summary = self._with_run(summary, driver.tokens_per_second)
+        if store.single_file:
+            publish.publish_file(store, manifest, summary)
+        else:
+            publish.publish_folder(store, manifest, parts, summary)
+        logger.info("Finished %d rows in %.1f s", summary["rows"], summary["seconds"])
+        return Outcome(summary, driver, schema)
+
+    def _with_run(self, summary: dict[str, Any], tokens_per_second: float) -> dict[str, Any]:
+        return summary | {
+            "output": self.store.output.name if self.has_output else None,
+            "seconds": time.monotonic() - self.started,
+            "tokens_per_second": tokens_per_second,
+        }

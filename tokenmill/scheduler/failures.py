@@ -1,0 +1,62 @@
+"""The errors that end a job whose rows or files have failed."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import pyarrow.compute as pc
+
+from tokenmill.errors import NULL, JobError
+from tokenmill.io.output.part_file import Part
+from tokenmill.options import Options
+from tokenmill.scheduler.inventory import Tally
+
+_FILES_NAMED = 20
+# Until its last row is read, a job may have this many times the rows that its bytes suggest.
+_MARGIN_ON_ROWS = 4
+
+
+def bad_files(reasons: Mapping[str, str]) -> JobError:
+    listed = [reasons[name] for name in sorted(reasons)[:_FILES_NAMED]]
+    if len(reasons) > _FILES_NAMED:
+        listed.append(f"`tokenmill status` lists the {len(reasons) - _FILES_NAMED:,} others.")
+    count = "1 input file is" if len(reasons) == 1 else f"{len(reasons):,} input files are"
+    return JobError(
+        f"{count} bad, and the rest is computed; mend or --exclude each, then run the same "
+        f"command. {' '.join(listed)}"
+    )
+
+
+def read_differently() -> JobError:
+    return JobError(
+        "An input was not read the same way twice, so some of its parts do not fit together; run "
+        "the same command to mend them."
+    )
+
+
+def too_many_errors(failed: int, rows: int, options: Options, detail: str) -> JobError:
+    return JobError(
+        f"{failed:,} rows failed, more than the {options.allowed_errors(rows):,} allowed "
+        f"({detail}); raise --max-errors to resume."
+    )
+
+
+def check_failed_rows(
+    tally: Tally, parts: Callable[[], Sequence[Part]], options: Options, is_exact: bool
+) -> None:
+    """A bad file's rows may have failed too, and must not stop the other files."""
+    rows = tally.counts["rows"]
+    failed = tally.counts["failed_rows"] - tally.counts["null_rows"] - tally.failed_beside_bad_files
+    most_rows = rows if is_exact else _MARGIN_ON_ROWS * (tally.estimated_rows or 0)
+    if failed > options.allowed_errors(most_rows):
+        raise too_many_errors(failed, tally.estimated_rows or 0, options, _first_error(parts()))
+    if is_exact and rows and tally.counts["failed_rows"] == rows:
+        raise JobError(f"No row could be computed ({_first_error(parts())}).")
+
+
+def _first_error(parts: Sequence[Part]) -> str:
+    for part in parts:
+        if part.receipt.failed_rows == part.receipt.counts.get("null_rows", 0):
+            continue
+        for table in part.tables(["_file", "_row", "_error"]):
+            for row in table.filter(pc.not_equal(table["_error"], NULL)).to_pylist():
+                return f"row {row['_row']} of {row['_file'] or 'the input'}: {row['_error']}"
+    return NULL

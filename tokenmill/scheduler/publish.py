@@ -1,0 +1,98 @@
+"""Make a whole plan the one that the output shows.
+
+Parts are known by their receipts, so after a stop at any step a rerun finds them all and publishes
+again. The dead parts go before a new one comes, and so a reader never sees both.
+"""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.io.location import Location
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.part_file import Part
+from tokenmill.io.output.store import OVERWRITE, UPDATE, Store, part_name
+
+
+class _Move(NamedTuple):
+    source: Location
+    target: Location
+
+
+def record_parts(manifest: Manifest, parts: Sequence[Part]) -> None:
+    manifest.parts = {}
+    for part in parts:
+        manifest.parts.setdefault(part.receipt.unit, []).append(part.receipt.content_hash)
+
+
+def publish_folder(
+    store: Store, manifest: Manifest, parts: Sequence[Part], summary: dict[str, Any]
+) -> None:
+    main = store.main
+    live = {part.location for part in parts}
+    dead = [location for location in main.part_locations() if location not in live]
+    moves = _moves(main, manifest, parts)
+    if dead or moves or store.kind:
+        main.mark_unfinished()
+    main.write_manifest(manifest)
+    main.delete_all(dead)
+    _move_all(main, _out_of_the_way(main, moves))
+    _remove_pending(main, manifest)
+    main.remove_scratch()
+    main.mark_finished(summary)
+
+
+def publish_file(store: Store, manifest: Manifest, summary: dict[str, Any]) -> None:
+    """The single file is in place already. Its parts go last, when nothing can need them."""
+    main = store.main
+    if store.kind:
+        main.mark_unfinished()
+    main.write_manifest(manifest)
+    store.move_file_record_up()
+    main.mark_finished(summary)
+    main.delete_all(main.part_locations())
+    _remove_pending(main, manifest)
+    main.remove_scratch()
+
+
+def _moves(main: Store, manifest: Manifest, parts: Sequence[Part]) -> list[_Move]:
+    """Parts are numbered right through, except on an object store, where a move is a copy."""
+    unit_indices = {unit.id: index for index, unit in enumerate(manifest.units)}
+    moves = []
+    for place, part in enumerate(parts):
+        name = part_name(0, place)
+        if not main.folder.is_local:
+            name = part_name(unit_indices[part.receipt.unit], part.receipt.number)
+        if part.location != main.folder / name:
+            moves.append(_Move(part.location, main.folder / name))
+    return moves
+
+
+def _out_of_the_way(main: Store, moves: Sequence[_Move]) -> list[_Move]:
+    """Move aside each part that has another's name, and give the moves that are then left."""
+    targets = {move.target for move in moves}
+    pending = main.pending(UPDATE)
+    label = secrets.token_hex(16)
+    aside = []
+    left = []
+    for number, move in enumerate(moves):
+        source = move.source
+        if source in targets:
+            source = pending.new_part(0, label, number)
+            aside.append(_Move(move.source, source))
+        left.append(_Move(source, move.target))
+    _move_all(main, aside)
+    return left
+
+
+def _move_all(main: Store, moves: Sequence[_Move]) -> None:
+    list(main.map(lambda move: move.source.move(move.target), moves))
+
+
+def _remove_pending(main: Store, manifest: Manifest) -> None:
+    """A stopped overwrite by another job stays, for its own command to resume."""
+    main.pending(UPDATE).home.delete()
+    overwrite = main.pending(OVERWRITE)
+    planned = overwrite.manifest_if_readable()
+    if planned is None or planned.generation <= manifest.generation:
+        overwrite.home.delete()
