@@ -40,11 +40,12 @@ class Running:
                 )
         return alive
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, pause=0.2):
+        """Each look walks all of the machine's processes, which takes a core from the job."""
         deadline = time.monotonic() + 240
         while not (self.family(), condition())[1]:
             assert time.monotonic() < deadline
-            time.sleep(0.02)
+            time.sleep(pause)
 
     def ended(self):
         return self.process.poll() is not None
@@ -92,7 +93,7 @@ def test_a_job_stays_on_loopback_and_leaves_no_process_when_stopped(tmp_path, st
                 )
         return job.ended() or len(list(out.glob("part*"))) > 5
 
-    job.wait_for(has_parts)
+    job.wait_for(has_parts, pause=0.02)
     (os.killpg if stop == signal.SIGINT else os.kill)(
         job.process.pid, stop
     )  # Ctrl-C reaches the group
@@ -153,7 +154,7 @@ def test_a_frozen_worker_does_not_hold_the_job(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "20")
     corpus, out = write_lines(tmp_path / "a.txt", texts(2000)), tmp_path / "out"
     job = Running("embed", corpus, "-m", BERT, "-o", out, "--workers", 2, "--shard-rows", 5)
-    job.wait_for(lambda: job.ended() or list(out.glob("part*")))
+    job.wait_for(lambda: job.ended() or list(out.glob("part*")), pause=0.02)
 
     def froze_a_busy_worker():  # a worker has this title only during a call
         for process in job.family():
@@ -164,7 +165,7 @@ def test_a_frozen_worker_does_not_hold_the_job(tmp_path, monkeypatch):
         assert not job.ended()
         return False
 
-    job.wait_for(froze_a_busy_worker)
+    job.wait_for(froze_a_busy_worker, pause=0.02)
     job.wait_for(job.ended)
     assert (job.process.returncode, job.family()) == (0, [])
     assert read(out) == tokenmill.embed(corpus, BERT).table

@@ -172,11 +172,23 @@ def _checksum(path: Path) -> int:
 def _evict() -> None:
     """Remove the least recently used entries, until the cache is within its limit."""
     limit = float(os.environ.get("TOKENMILL_CACHE_GIB", DEFAULT_LIMIT_GIB)) * 2**30
+    if _bytes_in_entries() <= limit:
+        return
     found = entries()
     excess = sum(entry.size for entry in found) - limit
     for entry in found:
         if excess > 0:
             excess -= _remove(entry.path)
+
+
+def _bytes_in_entries() -> int:
+    """Every build asks, so this reads no record."""
+    total = 0
+    for file in os.scandir(directory()):
+        if file.name.endswith(".entry"):
+            with suppress(FileNotFoundError):
+                total += file.stat().st_size
+    return total
 
 
 def _remove(path: Path) -> int:

@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 
 import numpy as np
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 from tokenmill.core.backends.cuda.compiler import ALIGNED_TYPES
@@ -35,6 +36,16 @@ class CheckedInterpreter(Interpreter):
             self._written_places.append(self._access(pointers, mask, self._written))
             return store(builder, pointers, value, mask, *rest)
 
+        patch_language = interpreter._patch_lang
+
+        def patch_language_once(function):
+            """Triton does it at each call of a helper, though it lasts until the launch ends."""
+            if function.__module__ in self._patched_modules:
+                return None
+            self._patched_modules.add(function.__module__)
+            return patch_language(function)
+
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_language_once)
         # Its slow check of each integer operation asserts nothing unless debugging.
         options = replace(interpreter_builder.options, sanitize_overflow=False)
         monkeypatch.setattr(interpreter_builder, "options", options)
@@ -53,6 +64,7 @@ class CheckedInterpreter(Interpreter):
             assert triton_type(array) not in ALIGNED_TYPES or array.ctypes.data % 16 == 0
         with self._launching:
             self._extents = [(array.ctypes.data, array.nbytes) for array in arrays]
+            self._patched_modules = set()
             self._read = set()
             self._written = set()
             self._written_places = [np.zeros(0, np.uint64)]
