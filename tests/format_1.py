@@ -15,6 +15,7 @@ LINES = [
     "The mill has not turned for years.",
 ]
 JOINED = {"protocol": "hf", "context": 16}
+CHUNKS = {"long": "chunk", "max_tokens": 12, "overlap": 3}
 BY_LINE = {"text_unit": "line"}
 
 # By the output's name: the task, its rows or its file in inputs/, its models, and its options.
@@ -37,6 +38,17 @@ CASES = {
         {"query_column": "query", "prompt": "Find birds"},
     ),
     "compared": ("compare", "a.txt", ["bert.gguf", "bert"], {}),
+    "chunked": ("embed", "docs", "bert.gguf", CHUNKS),
+    "templated": ("embed", "docs", "bert.gguf", {"template": "{id}: {text}"}),
+    "templated-chunks": ("embed", "docs", "bert.gguf", CHUNKS | {"template": "{id}: {text}"}),
+    "renamed": ("embed", "docs", "bert.gguf", {"column": "truncated", "shard_rows": None}),
+    "ids-only": ("embed", "docs", "bert.gguf", {"keep": ["id"]}),
+    "limited": ("embed", "docs", "bert.gguf", {"keep": ["id"], "limit": 4}),
+    "docs.npy": ("embed", "docs", "bert.gguf", {}),
+    "chats": ("perplexity", "docs", "llama.gguf", {"column": "messages"}),
+    "grouped.jsonl": ("perplexity", "docs", "llama.gguf", {"group_by": "even"}),
+    # Its summary needs more of each row than format 1 stored.
+    "compared-scores": ("compare", "a.txt", ["llama.gguf", "llama"], BY_LINE),
     # A later release mended the results of these.
     "tools": ("perplexity", "tools.jsonl", "llama.gguf", {"column": "messages"}),
     "calls": ("perplexity", "calls.jsonl", "llama.gguf", {"column": "messages"}),
@@ -50,6 +62,13 @@ VARIANTS = {
     "cut": ("bert", {"truncate_dim": 16}),
     "prompted": ("bert-reranker", {"prompts": {"query": "find: "}, "default_prompt_name": "query"}),
 }
+
+
+def document(number, text):
+    """A row of the files in inputs/docs/. One column has the name of a result."""
+    messages = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": text}]
+    even = number % 2 == 0
+    return {"id": number, "even": even, "text": text, "truncated": text[:20], "messages": messages}
 
 
 def model_path(name, jobs):

@@ -8,6 +8,7 @@ import pyarrow as pa
 from tokenmill.errors import JobError
 from tokenmill.io.output import single_file
 from tokenmill.io.output.file_record import FileRecord
+from tokenmill.io.output.remainders import write_remainders
 from tokenmill.io.output.store import OVERWRITE
 from tokenmill.scheduler.driver import Driver
 
@@ -16,14 +17,18 @@ def assemble(driver: Driver, schema: pa.Schema, summary: dict[str, Any]) -> None
     store = driver.store
     with store.output.committing(scratch=store.folder) as file:
         _write(driver, schema, file)
+        remainders = store.new_remainders()
+        write_remainders(remainders, store.output, driver.parts(), schema)
         store.check_single_file()  # hours may have passed since the job began
         is_asked_to_replace = store.kind == OVERWRITE and driver.options.overwrite
         aside = None if is_asked_to_replace else store.set_aside_changed_file()
         if aside:
-            state = "may have been edited" if store.kind == OVERWRITE else "was damaged or edited"
+            has_record = store.main.read_file_record() is not None
+            state = "was damaged or edited" if has_record else "may have been edited"
             driver.progress.note(f"{store.output} {state}; it is kept as {aside}.")
         # Before the file appears, or a job stopped in between would take it for someone else's.
-        store.write_file_record(FileRecord.of(file, driver.options.fill, summary))
+        record = FileRecord.of(file, driver.options.fill, summary, remainders.base_name)
+        store.write_file_record(record)
 
 
 def _write(driver: Driver, schema: pa.Schema, file: IO[bytes]) -> None:

@@ -20,7 +20,9 @@ from tokenmill.io.retry import with_retries
 from tokenmill.io.stored_json import digest
 from tokenmill.job.request import Request
 from tokenmill.progress import Progress, printable
-from tokenmill.scheduler import adoption, failures, publish, resume
+from tokenmill.scheduler import failures, publish, resume
+from tokenmill.scheduler.adoption.donors import Adopted, adopt
+from tokenmill.scheduler.adoption.upgrade import plan_upgrade
 from tokenmill.scheduler.assemble import assemble
 from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.executor import Executor
@@ -109,7 +111,7 @@ class Attempt:
         if earlier is None:
             plan = planner.first_plan(start.generation)
         elif resume.needs_upgrade(earlier):
-            plan = adoption.plan_upgrade(earlier, planner)
+            plan = plan_upgrade(earlier, planner)
         elif self.request.options.refresh or start.replaces:
             plan = planner.refreshed(self._with_pending_shard_rows(earlier))
         else:
@@ -182,9 +184,9 @@ class Attempt:
         if manifest != earlier or is_update:
             home.write_manifest(manifest)
 
-        adopted = adoption.Adopted([], [])
+        adopted = Adopted([], [])
         if earlier and is_update and not start.replaces:
-            adopted = adoption.adopt(earlier, plan, planner, owner)
+            adopted = adopt(earlier, plan, planner, owner)
         donors += adopted.donors
         if donors and not home.kind:  # a new part must not take the place of a donor
             home = self.store.pending(UPDATE)

@@ -138,9 +138,8 @@ class Planner:
 
         if earlier.limit and (added or changed) and self._trial_is_same(plan, earlier, now):
             return plan
-        if added and (self.job.joined or is_finished_file):
-            kind = "joins its corpus" if self.job.joined else "is one finished file"
-            raise resume.changed_inputs(f"it {kind}, so {added[0].name} cannot be added")
+        if added:
+            resume.check_can_add(added[0].name, self.job, is_finished_file)
         if not added and not mended:
             resume.check_shard_rows(earlier, self.options.shard_rows)
         self._refuse_edits(plan, earlier, now, changed - mended, mended)

@@ -50,6 +50,7 @@ def publish_file(store: Store, manifest: Manifest, summary: dict[str, Any]) -> N
     main.write_manifest(manifest)
     store.move_file_record_up()
     main.mark_finished(summary)
+    main.remove_other_remainders()
     main.delete_all(main.part_locations())
     _remove_pending(main, manifest)
     main.remove_scratch()

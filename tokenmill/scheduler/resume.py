@@ -113,6 +113,12 @@ def check_fill(record: FileRecord, fill: float | None) -> None:
         raise mismatch(f"its --fill was {record.fill:g}, not {fill:g}")
 
 
+def check_can_add(name: str, job: Job, is_finished_file: bool) -> None:
+    if job.joined or is_finished_file:
+        kind = "joins its corpus" if job.joined else "is one finished file"
+        raise changed_inputs(f"it {kind}, so {name} cannot be added")
+
+
 def check_keep(manifest: Manifest, keep: tuple[str, ...] | None) -> None:
     if keep != manifest.keep:
         raise changed_inputs(f"it keeps {_listed(manifest.keep)}, not {_listed(keep)}")

@@ -10,12 +10,20 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.errors import JobError, StorageError, TokenmillError
+from tokenmill.io.output.part_file import Part
 from tokenmill.io.retry import Backoff, may_pass, reason_of
 from tokenmill.io.source.units import Unit
 from tokenmill.io.source.values import BYTES_PER_TOKEN
 from tokenmill.job.job import Job
 from tokenmill.scheduler.plan import estimated_tokens
-from tokenmill.workers.calls import Call, ComputeSection, ComputeShard, StageShard, TryRows
+from tokenmill.workers.calls import (
+    AuditPart,
+    Call,
+    ComputeSection,
+    ComputeShard,
+    StageShard,
+    TryRows,
+)
 from tokenmill.workers.reader import PastTheEnd, ShardRef
 from tokenmill.workers.worker import Committed, Worker
 
@@ -107,6 +115,12 @@ def seconds_to_reach(job: Job, shard: ShardRef) -> float:
         return seconds_to_reach_end(job, unit)
     most_tokens_before = shard.number * unit.shard_size.bytes / BYTES_PER_TOKEN
     return min(most_tokens_before / _READING_SPEED, seconds_to_reach_end(job, unit))
+
+
+def audit_part(call: AuditPart) -> Work[Part | None]:
+    """Results that cannot be audited are computed again, which finds any poison row."""
+    result = yield from _attempt(call, _LOSSES_BEFORE_SEARCH)
+    return None if isinstance(result, LostCallError) else result
 
 
 def run_section(shard: ShardRef, row: int, section: int) -> Work[str | None]:

@@ -1,12 +1,14 @@
 """Read the state of a running or ended job from its output alone."""
 
 import os
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tokenmill.errors import RequestError
 from tokenmill.io.location import Location
+from tokenmill.io.output import format_1
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import OVERWRITE, UPDATE, Store
 from tokenmill.io.retry import reason_of
@@ -72,7 +74,7 @@ def _of_job(store: Store, manifest: Manifest) -> Status:
         return _progress(store, manifest, verify=False)
     status = _progress(store, manifest, verify=True)
     if store.single_file:
-        is_whole = store.finished_file() is not None
+        is_whole = store.is_file_as_written() or store.holds_unrecorded_file()
     else:
         is_whole = status.shards_done == status.shards
     summary = store.read_summary()
@@ -85,7 +87,18 @@ def _of_job(store: Store, manifest: Manifest) -> Status:
     return status
 
 
-def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
+class _Done(NamedTuple):
+    counts: Counter[str]
+    shards_done: int
+    rows_total: int
+    shards: int
+
+
+def _done(store: Store, manifest: Manifest, verify: bool) -> _Done:
+    if manifest.format == 1:
+        old = format_1.read_plan(store)
+        tally = Tally(manifest, format_1.committed_parts(store, old))
+        return _Done(tally.counts, tally.shards, old.rows, len(old.shard_ends))
     inventory = Inventory.of(store, manifest.identity, verify)
     tally = Tally(manifest, inventory.parts_of(manifest))
     counts = tally.counts
@@ -96,6 +109,11 @@ def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
         shards = shards or max(
             tally.shards + 1, rows_total * tally.shards // max(1, counts["rows"])
         )
+    return _Done(counts, tally.shards, rows_total, shards or tally.shards)
+
+
+def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
+    counts, shards_done, rows_total, shards = _done(store, manifest, verify)
     model = manifest.models[0]
     settings = with_defaults(manifest.fingerprint)
     return Status(
@@ -105,8 +123,8 @@ def _progress(store: Store, manifest: Manifest, verify: bool) -> Status:
         precision=model.precision,
         settings=settings | {"arithmetic_version": manifest.arithmetic_version},
         rows_total=rows_total,
-        shards=shards or tally.shards,
-        shards_done=tally.shards,
+        shards=shards,
+        shards_done=shards_done,
         rows=counts["rows"],
         failed_rows=counts["failed_rows"],
         truncated_rows=counts["truncated_rows"],

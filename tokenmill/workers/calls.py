@@ -6,9 +6,15 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.core.arithmetic import Arithmetic
+from tokenmill.io.location import Location
+from tokenmill.io.output import format_1
+from tokenmill.io.output.part_file import Part
+from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.units import Stream
 from tokenmill.options import Options
 from tokenmill.tasks.presentation import Excerpt
+from tokenmill.workers.audit import Adoption, Audit
+from tokenmill.workers.older_rows import StagedRows
 from tokenmill.workers.reader import PastTheEnd, ShardRef
 from tokenmill.workers.worker import Committed, RowName, Target, Worker
 
@@ -139,3 +145,40 @@ class ExcerptRows(Call[dict[RowName, Excerpt]], frozen=True):
 
     def __str__(self) -> str:
         return "making excerpts for the report"
+
+
+class HashInput(Call[str], frozen=True):
+    """As an output of format 1 knows it."""
+
+    file: InputFile
+
+    def run(self, worker: Worker) -> str:
+        return format_1.input_hash(self.file, worker.job.reading)
+
+    def __str__(self) -> str:
+        return f"hashing {self.file.name}"
+
+
+class StageContent(Call[None], frozen=True):
+    stream: Stream  # of one file, or of a joined corpus
+    staged: StagedRows
+    rows: int | None  # that it gave before, if that is known
+
+    def run(self, worker: Worker) -> None:
+        name = self.stream.unit.spans[0].name if self.stream.files[0].location else None
+        self.staged.stage(worker.task, name, worker.reader.shards(self.stream), self.rows)
+
+    def __str__(self) -> str:
+        return f"reading {self.stream}"
+
+
+class AuditPart(Call[Part | None], frozen=True):
+    part: Part
+    donor: Location
+    adoption: Adoption
+
+    def run(self, worker: Worker) -> Part | None:
+        return Audit(worker.task, self.part, self.adoption).commit(self.donor)
+
+    def __str__(self) -> str:
+        return f"auditing {self.part.location.base_name}"

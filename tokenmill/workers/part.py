@@ -37,6 +37,11 @@ def output_schema(task: Task, kept: pa.Schema) -> pa.Schema:
     return pa.schema([*zip(names, kept.types, strict=True), *fields.items()])
 
 
+def is_sampled(hashes: np.ndarray, sample_every: int) -> np.ndarray:
+    """Whether each row keeps its task's `sampled_column`."""
+    return np.asarray(hashes["key"] % sample_every == 0)
+
+
 class PartBuilder:
     """Joins results to their input columns, and counts them."""
 
@@ -91,7 +96,7 @@ class PartBuilder:
         }
         sampled = self.task.sampled_column
         if sampled:
-            skipped = self.source.hashes["key"][rows] % self.sample_every != 0
+            skipped = ~is_sampled(self.source.hashes[rows], self.sample_every)
             own[sampled] = table[sampled].take(pa.array(np.arange(len(rows)), mask=skipped))
         columns = [self._kept_column(name, table, rows) for name in self.kept.names]
         for name in self.schema.names[len(self.kept) :]:

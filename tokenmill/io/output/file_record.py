@@ -18,13 +18,16 @@ class FileRecord(msgspec.Struct, frozen=True):
     head: str  # its first bytes, in hexadecimal
     fill: float | None
     summary: dict[str, Any]  # which cannot be made again once the parts are gone
+    remainders: str  # the name of what the file lacks of its parts. Format 1 kept none
 
     @staticmethod
-    def of(file: IO[bytes], fill: float | None, summary: dict[str, Any]) -> "FileRecord":
+    def of(
+        file: IO[bytes], fill: float | None, summary: dict[str, Any], remainders: str = ""
+    ) -> "FileRecord":
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         head = file.read(_HEAD_BYTES).hex()
-        return FileRecord(size, crc32_of(file, 0, size), head, fill, summary)
+        return FileRecord(size, crc32_of(file, 0, size), head, fill, summary, remainders)
 
     @staticmethod
     def read(location: Location) -> "FileRecord | None":

@@ -43,6 +43,7 @@ _STAGED = re.compile(
     r"[0-9a-f]{32}[-\dof]*\.(arrows|index|json|npy|shard)|shared-[0-9a-f]{16}"
     f"|{TEMPORARY_NAME.pattern}"
 )
+_REMAINDERS = re.compile(r"_remainders-[0-9a-f]{16}\.zip")
 _OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _THREADS_FOR_OBJECT_STORE = 64
 _FILES_AT_ONCE = 512
@@ -151,11 +152,15 @@ class Store:
         """Keep a single file that is not as it was written: it may have been edited on purpose."""
         if not self.single_file or not self.single_file.exists():
             return None
-        if any(record.matches(self.single_file) for record in self._file_records()):
+        if self.is_file_as_written():
             return None
         aside = self.folder / f"_changed-{secrets.token_hex(4)}"
         self.single_file.move(aside)
         return aside
+
+    def is_file_as_written(self) -> bool:
+        """By the finished job, or by a pending one that was stopped just after."""
+        return any(record.matches(self.output) for record in self._file_records())
 
     def _file_records(self) -> list[FileRecord]:
         records = [store.read_file_record() for store in self.all_homes()]
@@ -196,11 +201,15 @@ class Store:
 
     # What a job has recorded
 
+    @property
+    def manifest_location(self) -> Location:
+        return self.home / _MANIFEST
+
     def holds_job(self) -> bool:
-        return (self.home / _MANIFEST).exists()
+        return self.manifest_location.exists()
 
     def read_manifest(self) -> Manifest | None:
-        location = self.home / _MANIFEST
+        location = self.manifest_location
         data = _read(location)
         return None if data is None else Manifest.from_json(data, location.name)
 
@@ -211,7 +220,7 @@ class Store:
             return None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        _write_if_changed(self.home / _MANIFEST, to_json(manifest))
+        _write_if_changed(self.manifest_location, to_json(manifest))
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if it is missing or damaged."""
@@ -241,6 +250,26 @@ class Store:
     def holds_finished_file(self) -> bool:
         """Then the job's parts are gone."""
         return self.single_file is not None and self.succeeded()
+
+    def holds_unrecorded_file(self) -> bool:
+        """Format 1 kept no record of a single file."""
+        if not self.holds_finished_file() or not self.output.exists():
+            return False
+        manifest = self.main.read_manifest()
+        return manifest is not None and manifest.format == 1 and not self.main.read_file_record()
+
+    def is_file_newer_than_its_job(self) -> bool:
+        return bool(self.output.info().mtime_ns > (self.folder / _SUCCESS).info().mtime_ns)
+
+    def new_remainders(self) -> Location:
+        """The file's record names those that count."""
+        return self.folder / f"_remainders-{secrets.token_hex(8)}.zip"
+
+    def remove_other_remainders(self) -> None:
+        record = self.main.read_file_record()
+        for name in self.folder.names():
+            if record and _REMAINDERS.fullmatch(name) and name != record.remainders:
+                (self.folder / name).delete()
 
     def succeeded(self) -> bool:
         return (self.folder / _SUCCESS).exists()

@@ -1,0 +1,53 @@
+"""Stop a job at a chosen step, as Ctrl-C would."""
+
+import itertools
+
+import pytest
+
+from tokenmill.io.location import Location
+
+
+def stop_at(monkeypatch, owner, step, job, passes=0):
+    real = getattr(owner, step)
+    calls = []
+
+    def stopping(*arguments):
+        if len(calls) == passes:
+            raise KeyboardInterrupt
+        calls.append(step)
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, step, stopping)
+        with pytest.raises(KeyboardInterrupt):
+            job()
+
+
+def stopped_at_each_write(monkeypatch, reset, job):
+    """Yields once for each of the job's writes, after a run that made only the ones before it."""
+    for allowed in itertools.count():
+        reset()
+        with monkeypatch.context() as patch:
+            writes = itertools.count()
+            for name in ("committing", "move", "delete"):
+                patch.setattr(Location, name, _stopping(name, writes, allowed))
+            try:
+                job()
+                break
+            except KeyboardInterrupt:
+                pass
+        yield
+    assert allowed > 5
+
+
+def _stopping(name, writes, allowed):
+    real = getattr(Location, name)
+
+    def stopping(location, *arguments, **options):
+        is_idle = name == "delete" and not location.exists()
+        is_for_watching = location.base_name.startswith(("_log", "_heartbeat"))
+        if not is_idle and not is_for_watching and next(writes) >= allowed:
+            raise KeyboardInterrupt
+        return real(location, *arguments, **options)
+
+    return stopping

@@ -1,0 +1,1 @@
+"""Keep the results of an earlier release, or of a finished single file."""
