@@ -9,7 +9,6 @@ It takes about six minutes.
 """
 
 import argparse
-import bz2
 import json
 import multiprocessing
 import os
@@ -26,7 +25,7 @@ import gguf
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measuring import paragraphs, verdict
+from measuring import read_corpora, verdict
 
 TARGET = 3
 WIDTH = 64
@@ -56,20 +55,6 @@ CASES = [
     Case("perplexity", "byte-level BPE", "paragraphs"),
     Case("rerank", "WordPiece", "sentences"),
 ]
-
-
-def read_corpora(data: Path) -> dict[str, list[str]]:
-    """WikiText-2's paragraphs, LAMBADA's passages and HellaSwag's contexts with their endings."""
-    texts = paragraphs(data)
-    for line in (data / "lambada_test.jsonl").read_text("utf-8").splitlines():
-        texts.append(json.loads(line)["text"])
-    lines = bz2.decompress((data / "hellaswag_val_full.txt.bz2").read_bytes()).decode().split("\n")
-    for start in range(0, len(lines) - 5, 6):  # a context, the right ending's number, four endings
-        texts.append(" ".join([lines[start], *lines[start + 2 : start + 6]]))
-    sentences = []
-    for text in texts:
-        sentences += re.split(r"(?<=[.?!]) |\n+", text)
-    return {"paragraphs": list(dict.fromkeys(texts)), "sentences": list(dict.fromkeys(sentences))}
 
 
 def write_corpus(case: Case, texts: list[str], folder: Path) -> Path:

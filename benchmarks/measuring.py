@@ -1,6 +1,9 @@
 """What the benchmarks share: public corpora, and a watch on memory."""
 
+import bz2
 import csv
+import json
+import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +24,20 @@ def paragraphs(data: Path) -> list[str]:
     """The distinct paragraphs of WikiText-2's test split, without its headings."""
     lines = (line.strip() for line in (data / "wiki.test.raw").read_text("utf-8").splitlines())
     return list(dict.fromkeys(line for line in lines if len(line) > 100 and line[0] != "="))
+
+
+def read_corpora(data: Path) -> dict[str, list[str]]:
+    """WikiText-2's paragraphs, LAMBADA's passages and HellaSwag's contexts with their endings."""
+    texts = paragraphs(data)
+    for line in (data / "lambada_test.jsonl").read_text("utf-8").splitlines():
+        texts.append(json.loads(line)["text"])
+    lines = bz2.decompress((data / "hellaswag_val_full.txt.bz2").read_bytes()).decode().split("\n")
+    for start in range(0, len(lines) - 5, 6):  # a context, the right ending's number, four endings
+        texts.append(" ".join([lines[start], *lines[start + 2 : start + 6]]))
+    sentences = []
+    for text in texts:
+        sentences += re.split(r"(?<=[.?!]) |\n+", text)
+    return {"paragraphs": list(dict.fromkeys(texts)), "sentences": list(dict.fromkeys(sentences))}
 
 
 class MemoryWatch(threading.Thread):
