@@ -24,6 +24,7 @@ from tokenmill.scheduler import failures, publish, resume
 from tokenmill.scheduler.adoption.donors import Adopted, adopt
 from tokenmill.scheduler.adoption.upgrade import plan_upgrade
 from tokenmill.scheduler.assemble import assemble
+from tokenmill.scheduler.changes import history
 from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.executor import Executor
 from tokenmill.scheduler.inventory import Inventory
@@ -50,6 +51,7 @@ class _Start(NamedTuple):
     earlier: Manifest | None
     replaces: bool = False  # whether the job will take the place of the output's
     generation: int = 0  # of a new job
+    revision: int = 0  # of the job that a new one replaces
 
 
 @dataclass
@@ -81,7 +83,8 @@ class Attempt:
         if current and not self.store.succeeded():
             with suppress(MismatchError):
                 return self._run_from(_Start(current))
-        return self._run_from(_Start(None, replaces=True, generation=generation))
+        revision = current.revision if current else 0
+        return self._run_from(_Start(None, replaces=True, generation=generation, revision=revision))
 
     def _run_from(self, start: _Start) -> Outcome:
         """A MismatchError comes before anything in the output has changed."""
@@ -110,6 +113,7 @@ class Attempt:
         earlier = start.earlier
         if earlier is None:
             plan = planner.first_plan(start.generation)
+            plan.manifest.revision = start.revision
         elif resume.needs_upgrade(earlier):
             plan = plan_upgrade(earlier, planner)
         elif self.request.options.refresh or start.replaces:
@@ -151,6 +155,7 @@ class Attempt:
             detail = f"{store.output} is already written"
             raise failures.too_many_errors(failed, stored["rows"], options, detail)
         summary = self._with_run(summarize_again(self.request, stored), tokens_per_second=0)
+        summary |= history.describe(store, plan.manifest.revision)
         if record:
             resume.check_fill(record, options.fill)
         if record and not self.array:
@@ -202,6 +207,8 @@ class Attempt:
         driver.unify_schemas()
         if is_update or not manifest.is_published:
             manifest.revision += 1
+        if earlier and is_update and not start.replaces:
+            history.list_changes(driver, earlier, adopted.parts)
         return self._finish(planner, driver, adopted.shards_outdated)
 
     def _inventory(
@@ -248,6 +255,7 @@ class Attempt:
         # Every byte is checked where these parts, or an earlier plan's, are about to be deleted.
         sums = add_up(driver, verify=bool(store.single_file or store.kind))
         summary = summarize(self.request, driver, sums, shards_outdated)
+        summary |= history.describe(store, manifest.revision)
         schema = output_schema(driver.executor.local.task, driver.kept_schema())
         if self.request.options.report:
             so_far = self._with_run(summary, driver.tokens_per_second)

@@ -12,6 +12,7 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.store import OVERWRITE, UPDATE, Store, part_name
+from tokenmill.scheduler.changes import history
 
 
 class _Move(NamedTuple):
@@ -34,9 +35,10 @@ def publish_folder(
     moves = _moves(main, manifest, parts)
     if dead or moves or store.kind:
         main.mark_unfinished()
-    main.write_manifest(manifest)
+    _replace_manifest(store, manifest)
     main.delete_all(dead)
     _move_all(main, _out_of_the_way(main, moves))
+    history.publish_lists(main, manifest.revision)
     _remove_pending(main, manifest)
     main.remove_scratch()
     main.mark_finished(summary)
@@ -47,13 +49,20 @@ def publish_file(store: Store, manifest: Manifest, summary: dict[str, Any]) -> N
     main = store.main
     if store.kind:
         main.mark_unfinished()
-    main.write_manifest(manifest)
+    _replace_manifest(store, manifest)
     store.move_file_record_up()
+    history.publish_lists(main, manifest.revision)
     main.mark_finished(summary)
     main.remove_other_remainders()
     main.delete_all(main.part_locations())
     _remove_pending(main, manifest)
     main.remove_scratch()
+
+
+def _replace_manifest(store: Store, manifest: Manifest) -> None:
+    if store.kind == OVERWRITE:
+        history.delete_lists(store)
+    store.main.write_manifest(manifest)
 
 
 def _moves(main: Store, manifest: Manifest, parts: Sequence[Part]) -> list[_Move]:

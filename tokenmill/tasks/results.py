@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 PARENT = "\0parent"  # the input row that each result belongs to
+CHUNK = "chunk"  # a result's number among those of its row
 CHUNK_TEXT = "chunk_text"
 _BYTES_WORTH_A_SLICE = 32 << 10
 

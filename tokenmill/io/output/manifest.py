@@ -43,7 +43,7 @@ class Manifest(msgspec.Struct):
     units: list[Unit] = []
     # Once the plan is published: by each unit's id, its parts' content hashes.
     parts: dict[str, list[str]] = {}
-    revision: int = 0  # how many plans of this job have been published
+    revision: int = 0  # how many plans the output has published
     format: int = FORMAT_VERSION
 
     @property

@@ -23,6 +23,7 @@ from tokenmill.tasks.embed.vectors import Embedded, encode_vectors, finish_vecto
 from tokenmill.tasks.presentation import Presentation, limit_note
 from tokenmill.tasks.resolve import Resolved
 from tokenmill.tasks.results import (
+    CHUNK,
     CHUNK_TEXT,
     PARENT,
     flattened,
@@ -80,7 +81,7 @@ class EmbedTask(Task):
             fields = {name: pa.list_(kind) for name, kind in fields.items()}
         fields["truncated"] = pa.bool_()
         if self.settings.chunked:
-            fields |= {"chunk": pa.int32(), "chunk_start": pa.int64(), "chunk_end": pa.int64()}
+            fields |= {CHUNK: pa.int32(), "chunk_start": pa.int64(), "chunk_end": pa.int64()}
             if self.reading.template:
                 fields[CHUNK_TEXT] = pa.string()
         return fields
@@ -214,7 +215,7 @@ def _chunk_columns(pieces: Pieces, embedded: Embedded) -> dict[str, pa.Array]:
         texts.append(pieces.values[row][start:end] if span else None)
     first_of_row = np.searchsorted(embedded.rows, embedded.rows)
     return {
-        "chunk": pa.array(np.arange(len(first_of_row)) - first_of_row, pa.int32()),
+        CHUNK: pa.array(np.arange(len(first_of_row)) - first_of_row, pa.int32()),
         "chunk_start": pa.array(starts, pa.int64()),
         "chunk_end": pa.array(ends, pa.int64()),
         CHUNK_TEXT: pa.array(texts, pa.string()),

@@ -1,0 +1,134 @@
+"""`--refresh` ends as a fresh job does, and its lists of changes keep an index up to date."""
+
+import datetime
+import decimal
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from corpora import ChangingCorpus, changes_in, check_by_place, place, rows_of
+from support import BERT, write_lines
+
+import tokenmill
+from tokenmill.scheduler.changes import pairing
+from tokenmill.scheduler.changes.pairing import RECORD, Fate, Side, pair_up
+from tokenmill.scheduler.changes.value_hashes import hash_columns
+
+OPTIONS = {"workers": 0, "threads": 1, "precision": "high"}
+CHUNKS = {"long": "chunk", "max_tokens": 32}
+
+
+def embed(source, output, **options):
+    return tokenmill.embed(source, BERT, output, **OPTIONS | options)
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    return write_lines(path, map(json.dumps, rows))
+
+
+def by_id(rows):
+    index = {}
+    for row in rows:
+        values = {name: value for name, value in row.items() if name not in ("_file", "_row")}
+        index[row["id"], row.get("chunk")] = values
+    return index
+
+
+def check_by_id(old_rows, changes, new_rows):
+    """The list names exactly the ids whose rows differ."""
+    old = by_id(old_rows)
+    new = by_id(new_rows)
+    removed = by_id(line["before"] for line in changes if line["change"] == "removed")
+    added = by_id(line["after"] for line in changes if line["change"] == "added")
+    assert {id for id, _ in removed} == {key[0] for key in old if old[key] != new.get(key)}
+    assert {id for id, _ in added} == {key[0] for key in new if new[key] != old.get(key)}
+    return len({id for id, _ in added}), len({id for id, _ in removed})
+
+
+@pytest.mark.parametrize(
+    ("seed", "options"),
+    [(0, {}), (1, CHUNKS), (2, {"keep": "label"}), (3, {"keep": "text"} | CHUNKS)],
+)
+def test_changes_turn_the_old_rows_into_the_new(tmp_path, monkeypatch, seed, options):
+    monkeypatch.setattr(pairing, "_RECORDS_IN_A_BUCKET", 8)
+    corpus = ChangingCorpus(tmp_path / "in", seed)
+    output = tmp_path / "out"
+    assert embed(corpus.folder, output, shard_rows=7, **options).changes is None
+    for _ in range(4):
+        old_rows = rows_of(output)
+        corpus.change()
+        summary = embed(corpus.folder, output, shard_rows=7, refresh=True, **options)
+        changes = changes_in(summary.changes)
+        check_by_place(old_rows, [summary.changes], rows_of(output))
+        assert summary.rows_added - summary.rows_removed == summary.rows - len(
+            {place(row)[:2] for row in old_rows}
+        )
+        if "keep" not in options:
+            counts = check_by_id(old_rows, changes, rows_of(output))
+            assert counts == (summary.rows_added, summary.rows_removed)
+
+
+def test_records_are_paired_as_multisets(tmp_path, monkeypatch):
+    monkeypatch.setattr(pairing, "_RECORDS_IN_A_BUCKET", 50)
+    chance = np.random.default_rng(0)
+    sides = []
+    drawn = []
+    for name, count in (("before", 700), ("after", 900)):
+        records = np.zeros(count, RECORD)
+        records["signature"] = chance.zipf(1.3, count)
+        records["check"] = records["signature"]
+        records["row"] = np.arange(count)
+        sides.append(Side(tmp_path / name, 900))
+        for some in np.array_split(records, 9):
+            sides[-1].add(some)
+        drawn.append(records["signature"])
+    old, new = drawn
+
+    of_old, of_new = pair_up(*sides)
+    assert Counter(old[of_old["fate"] == Fate.UNPAIRED]) == Counter(old) - Counter(new)
+    assert Counter(new[of_new["fate"] == Fate.UNPAIRED]) == Counter(new) - Counter(old)
+    assert np.array_equal(
+        np.flatnonzero(of_new["fate"] == Fate.STAYED), np.flatnonzero(old == new[:700])
+    )
+    is_paired = of_new["fate"] != Fate.UNPAIRED
+    partners = of_new["row"][is_paired]
+    assert np.array_equal(old[partners], new[is_paired])
+    assert np.array_equal(np.sort(partners), np.flatnonzero(of_old["fate"] != Fate.UNPAIRED))
+
+
+def hashes(*values, kind=None):
+    return hash_columns([("a", pa.array([None, *values], kind).slice(1))], len(values)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([None, 0, 1, -1, 2**63 - 1, 2**63 - 2], None),
+        ([0.0, 0.5, 1e300, 2e300, float("inf"), float("nan")], None),
+        ([None, "", "a", "ab", "\u6261"], None),
+        ([None, True, False], None),
+        ([None, [], [None], [0], [0, 0], [1, 2], [2, 1], [1, None], [None, 1]], None),
+        ([[[1], [2]], [[1, 2]], [[1, 2], []], [[], [1, 2]]], None),
+        ([None, {"a": None}, {"a": 1}, {"b": 1}, {"a": 1, "b": 2}, {"a": 2, "b": 1}], None),
+        ([[], [("a", 1)], [("a", 2)], [("b", 1)]], pa.map_(pa.string(), pa.int8())),
+        ([[1, 2], [2, 1], None], pa.list_(pa.int8(), 2)),
+        ([1, 2], pa.timestamp("ns", "UTC")),
+        ([1, 2], pa.duration("s")),
+        ([datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)], None),
+        ([decimal.Decimal("1.5"), decimal.Decimal("1.25")], None),
+        ([b"a" * 16, b"\xff" * 16], pa.uuid()),
+    ],
+)
+def test_other_values_have_other_hashes(values, kind):
+    found = hashes(*values, kind=kind)
+    assert len(set(found)) == len(values)
+    assert hashes(*reversed(values), kind=kind) == found[::-1]
+
+
+def test_a_wider_type_changes_no_hash_unless_it_makes_text():
+    assert hashes(1, kind=pa.int8()) == hashes(1) == hashes(1.0) != hashes("1")
+    assert hashes("a") == hashes("a", kind=pa.large_string())
+    assert hashes({"a": [1]}) == hashes({"b": None, "a": [1.0]})
