@@ -4,7 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import BERT
 
+import tokenmill
 from tokenmill.io import location
 from tokenmill.io.source.discovery import find_inputs
 from tokenmill.io.source.pieces import read_pieces
@@ -59,6 +61,16 @@ def test_parquet_fetches_only_the_columns_in_use(tmp_path, reads, row_group_size
     assert sum(reads) < 200_000  # of 8 MB. The texts take half, and a look at the footer 64 KiB
 
 
+def test_a_npy_output_needs_no_other_column(tmp_path, reads):
+    pq.write_table(
+        pa.table({"text": ["a"] * 500, "page": noise(500, 8000)}), tmp_path / "a.parquet"
+    )
+    for _ in range(2):
+        tokenmill.embed(tmp_path / "a.parquet", BERT, tmp_path / "a.npy", precision="high")
+    assert len(np.load(tmp_path / "a.npy")) == 500
+    assert sum(reads) < 2_000_000
+
+
 def test_neighbouring_columns_and_row_groups_are_fetched_together(tmp_path, reads):
     table = pa.table(dict.fromkeys(["text", *"abcdefghi"], noise(1000, 100)))
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=20)
@@ -87,3 +99,11 @@ def test_other_keys_get_no_array(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     ((table, _),) = pieces(tmp_path, Reading("text", keep=("id",)))
     assert table.column_names == ["id", "text", UNREADABLE]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_the_fraction_follows_the_rows_and_not_what_was_fetched(tmp_path, name):
+    with pa.output_stream(tmp_path / name) as file:
+        file.write("\n".join(noise(50_000, 60)).encode())
+    table, fraction = pieces(tmp_path, Reading("text"))[0]
+    assert fraction == pytest.approx(len(table) / 50_000, abs=0.06)

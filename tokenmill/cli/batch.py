@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,7 @@ def _run(
         raise RequestError(f"{task} takes one model; use tokenmill compare for several.")
     if output is None and not options.dry_run:
         _check_without_output(declaration, options)
+        options = replace(options, keep=())  # so that no other column is read
     if options.threads:
         os.environ["RAYON_NUM_THREADS"] = str(options.threads)
     from tokenmill.io.source.memory import Paths

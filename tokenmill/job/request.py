@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
 from tokenmill.errors import MismatchError, RequestError
+from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import Store
 from tokenmill.io.source.discovery import Inputs, find_inputs
 from tokenmill.io.source.formats.delimited import DIALECT
@@ -102,7 +103,11 @@ def make_request(
     task_class = declaration.task_class().variant(models, options)
     reading = task_class.input_columns(_common_reading(options), options)
     _check_file_options(files, reading, options)
-    stored = _stored_settings(task, store, options)
+    earlier = _earlier_job(task, store, options)
+    stored = with_defaults(earlier.fingerprint) if earlier else None
+    # A .npy holds no input column, but a job that began by reading them all goes on so.
+    if _is_npy(store) and (earlier is None or earlier.keep is not None):
+        reading = replace(reading, keep=())
     has_documents = holds_documents(files, reading)
     reading = with_document_unit(reading, options, has_documents, stored)
     if paths:
@@ -126,8 +131,8 @@ def make_request(
     return Request(job, origins, models, files, options, inputs.skipped, inputs.folders)
 
 
-def _stored_settings(task: str, store: Store, options: Options) -> dict[str, Any] | None:
-    """Of the output's job, if this run may go on with it."""
+def _earlier_job(task: str, store: Store, options: Options) -> Manifest | None:
+    """The one that the output holds, if this run may go on with it."""
     if options.overwrite:
         return None
     try:
@@ -136,7 +141,7 @@ def _stored_settings(task: str, store: Store, options: Options) -> dict[str, Any
         return None
     if earlier is None or earlier.fingerprint["task"] != task:
         return None
-    return with_defaults(earlier.fingerprint)
+    return earlier
 
 
 def _note_left_out(inputs: Inputs, progress: Progress) -> None:

@@ -131,7 +131,10 @@ def settle_reading(files: Sequence[InputFile], reading: Reading) -> Reading:
 def _first_choice(files: Sequence[InputFile], reading: Reading) -> str:
     reading = replace(reading, keep=None)
     for file in files[:_MOST_FILES]:
-        start = _Start(file, replace(reading, is_peek=True))
+        peeking = replace(reading, is_peek=True)
+        if format_of(file, reading) == "parquet":  # whose other columns need not be fetched
+            peeking = replace(peeking, column="text", keep=())
+        start = _Start(file, peeking)
         if match_column("text", start.schema.names):
             break
         if len(start.first_piece):  # a choice deserves a piece of the full size
