@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokenmill.core.backends import GPU
 from tokenmill.core.checkpoint.model_file import ModelFile, open_model
-from tokenmill.errors import MismatchError, RequestError
+from tokenmill.errors import RequestError
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import Store
 from tokenmill.io.source.discovery import Inputs, find_inputs
@@ -135,10 +135,7 @@ def _earlier_job(task: str, store: Store, options: Options) -> Manifest | None:
     """The one that the output holds, if this run may go on with it."""
     if options.overwrite:
         return None
-    try:
-        earlier = store.read_manifest()
-    except MismatchError:  # a run reports it, and a dry run does not mind
-        return None
+    earlier = store.manifest_if_readable()  # a run reports damage, and a dry run does not mind
     if earlier is None or earlier.fingerprint["task"] != task:
         return None
     return earlier
