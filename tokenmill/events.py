@@ -14,6 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
+# The causes of retries.
+WORKER_DIED = "worker died"
+WORKER_HUNG = "worker hung"
+WORKER_DID_NOT_START = "worker did not start"
+OUT_OF_MEMORY = "out of memory"
+SLOW_WORKER = "slow worker"
+STORAGE = "storage"
+
 _MOST_WAITING = 100_000
 
 
@@ -68,7 +76,6 @@ class EventLogger:
 
 
 def count_retry(cause: str) -> None:
-    """`status` shows the cause, so it is one of a few fixed words."""
     journal = _journal.get()
     if journal:
         journal.retries[cause] += 1

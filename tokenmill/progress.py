@@ -64,7 +64,6 @@ class Progress:
 
     def __init__(self) -> None:
         self.workers: int | None = None
-        self.has_advanced = False  # in any stage
         self._lock = threading.Lock()  # other threads advance it, and read it
         self._start_stage("Starting", None, "rows", 0)
 
@@ -91,7 +90,6 @@ class Progress:
             self.done += count
             self._tokens += tokens
             self._advanced = now
-            self.has_advanced = True
             if now - self._marks[-1].time >= 1:
                 self._marks.append(_Mark(now, self.done, self._tokens))
             while len(self._marks) > 1 and now - self._marks[1].time > _SECONDS_IN_RATE:

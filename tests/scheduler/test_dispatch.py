@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import pytest
 
 from tokenmill import JobError
+from tokenmill.progress import Progress
 from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.retries import BugError, run_shard
 from tokenmill.workers.calls import ComputeShard, Ping, StageShard, TryRows
@@ -54,7 +55,7 @@ def _hurry(monkeypatch):
 def run(cluster, count, calls_at_once=1):
     shards = [ShardRef("a", number, rows=50, nominal_seconds=0.001) for number in range(count)]
     works = deque(run_shard(ComputeShard(shard, None, nominal_seconds=0.001)) for shard in shards)
-    return sorted(Dispatcher(cluster, lambda _: None, calls_at_once).run(works))
+    return sorted(Dispatcher(cluster, Progress(), calls_at_once).run(works))
 
 
 def receipt(call):
@@ -226,5 +227,5 @@ def test_a_stream_stays_with_its_worker():
         for number in range(20):
             yield ComputeShard(ShardRef(stream, number), None, reads_on=True)
 
-    list(Dispatcher(Pretend(behave), lambda _: None).run(deque(map(read, workers_of))))
+    list(Dispatcher(Pretend(behave), Progress()).run(deque(map(read, workers_of))))
     assert [len(workers) for workers in workers_of.values()] == [1, 1]

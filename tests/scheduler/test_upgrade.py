@@ -532,18 +532,21 @@ def test_a_stop_at_any_write_loses_nothing(jobs, tmp_path, monkeypatch, name, re
     def job():
         return run(jobs, name, output=out, refresh=refresh, shard_rows=4)
 
+    def names_besides_logs():
+        return sorted(path.name[:12] for path in work.rglob("*") if path.parent.name != "_log")
+
     reset()
     versions = job().arithmetic_versions
     right = stored_bytes(out)
     after = rows_of(out)
-    names = sorted(path.name[:12] for path in work.rglob("*"))
+    names = names_besides_logs()
     for _ in stopped_at_each_write(monkeypatch, reset, job):
         if out.is_file() or (out / "_SUCCESS").exists():
             assert rows_of(out) in (before, after)
         assert read_status(out)["state"] in ("done", "stopped")
         assert job().arithmetic_versions == versions
         assert stored_bytes(out) == right
-        assert sorted(path.name[:12] for path in work.rglob("*")) == names
+        assert names_besides_logs() == names
 
 
 # Format 2, with an earlier arithmetic version

@@ -18,7 +18,7 @@ from tokenmill.events import Event, EventLogger
 from tokenmill.io.location import Location
 from tokenmill.io.output.log import RunLog, is_log_folder
 from tokenmill.progress import Progress
-from tokenmill.scheduler.heartbeat import unfinished_runs
+from tokenmill.scheduler.heartbeat import read_runs
 from tokenmill.scheduler.watch import watching
 
 logger = EventLogger("tokenmill.test")
@@ -34,7 +34,7 @@ def log_of(out):
 
 
 def runs_of(out):
-    return unfinished_runs(Location.parse(out))
+    return read_runs(Location.parse(out)).later
 
 
 def wait_for(condition):

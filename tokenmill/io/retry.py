@@ -1,7 +1,6 @@
 """Try storage again after an error that may pass, with a pause that grows."""
 
 import errno
-import logging
 import os
 import random
 import re
@@ -10,8 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tokenmill.errors import StorageError
+from tokenmill.events import STORAGE, EventLogger, count_retry
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
 
 T = TypeVar("T")
 _LEAST_ATTEMPTS = 3
@@ -91,4 +91,5 @@ def with_retries(action: Callable[[], T], name: str) -> T:
             # An object store's own message can repeat a signed address.
             cause = os.strerror(error.errno) if error.errno else "the store gave an error"
             logger.info("Retrying %s in %.1f s: %s", name, pause, cause)
+            count_retry(STORAGE)
         time.sleep(pause)

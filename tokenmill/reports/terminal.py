@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.progress import counted, duration, file_size, printable
+from tokenmill.reports import unfinished
 from tokenmill.reports.columns import aligned
 from tokenmill.tasks.presentation import Distribution, Presentation, Table
 from tokenmill.tasks.registry import task_class_of
@@ -21,13 +22,11 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     if summary.get("dry_run"):
         yield from _estimate(summary)
         return
+    if "share" in summary:
+        yield from unfinished.share_lines(summary)
+        return
     if summary.get("state", "done") != "done":
-        yield (
-            f"{summary['state'].title()}: {summary['rows']:,} of "
-            f"{summary['rows_total']:,} rows and "
-            f"{summary['shards_done']:,} of {summary['shards']:,} shards are done; "
-            f"{summary['failed_rows']:,} rows failed."
-        )
+        yield from unfinished.status_lines(summary)
         return
     shown = task_class_of(summary).present(summary)
     yield from _overview(summary, shown)
@@ -35,9 +34,11 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     pending = summary.get("pending")
     if pending:
         yield (
-            f"An unfinished {pending['kind']} has {pending['rows']:,} of "
-            f"{pending['rows_total']:,} rows; its command resumes it."
+            f"An unfinished {pending['kind']} has {unfinished.rows_done(pending)}; its command "
+            "resumes it."
         )
+        if pending["stopped_because"]:
+            yield printable(pending["stopped_because"])
     for table in shown.tables:
         yield from _table(table)
     if shown.distribution:
@@ -47,16 +48,27 @@ def summary_lines(summary: Summary) -> Iterator[str]:
 def _overview(summary: Summary, shown: Presentation) -> Iterator[str]:
     yield _done(summary)
     yield f"{_precision(summary)}. {shown.beside_precision}".rstrip()
-    if summary["shards_reused"]:
-        yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
+    yield from _reuse(summary)
     yield from _devices(summary)
     yield from _versions(summary)
-    if summary["failed_rows"]:
-        yield (
-            f"{summary['failed_rows']:,} rows failed, of which {summary['null_rows']:,} were "
-            "null; the _error column says why."
-        )
+    yield from unfinished.faults(summary)
     yield from map(printable, shown.notes)
+
+
+def _reuse(summary: Summary) -> Iterator[str]:
+    """An earlier release counted only shards."""
+    if summary.get("rows_reused"):
+        yield (
+            f"{summary['rows_computed']:,} rows were computed, and {summary['rows_reused']:,} "
+            "were already done."
+        )
+    elif summary["shards_reused"]:
+        yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
+    if summary.get("changes"):
+        yield printable(
+            f"{summary['rows_added']:,} rows were added and {summary['rows_removed']:,} removed; "
+            f"{summary['changes']} lists them."
+        )
 
 
 def _devices(summary: Summary) -> Iterator[str]:
@@ -165,5 +177,4 @@ def _estimate(summary: Summary) -> Iterator[str]:
         yield "The time is for hardware like this machine's, and leaves out starting the workers."
     if summary["bad_files"]:
         yield "The job would end with an error, since these sampled files are bad:"
-        for file in summary["bad_files"][:_SKIPPED_SHOWN]:
-            yield printable(f"  {file['reason']}")
+        yield from unfinished.bad_files(summary["bad_files"])

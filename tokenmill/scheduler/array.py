@@ -12,6 +12,7 @@ from tokenmill.io.output import lock
 from tokenmill.scheduler import failures, shares
 from tokenmill.scheduler.attempt import Attempt, Outcome
 from tokenmill.scheduler.driver import Driver
+from tokenmill.scheduler.heartbeat import WAITING
 
 logger = EventLogger(__name__)
 
@@ -45,6 +46,8 @@ def run_share(attempt: Attempt, array: tuple[int, int]) -> dict[str, Any]:
             return summary
     if driver.tally.bad_files:
         raise failures.bad_files(driver.tally.bad_files)
+    assert attempt.watch
+    attempt.watch.final_state = WAITING
     return _waiting(attempt, driver, array)
 
 
@@ -73,7 +76,7 @@ def _finish(attempt: Attempt, count: int) -> dict[str, Any] | None:
 def _waiting(attempt: Attempt, driver: Driver, array: tuple[int, int]) -> dict[str, Any]:
     index, count = array
     summary = ShareSummary(
-        state="waiting",
+        state=WAITING,
         share=index,
         shares=count,
         shares_ended=shares.count_ended(attempt.store, count),

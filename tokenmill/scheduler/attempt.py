@@ -33,6 +33,7 @@ from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.report import write_job_report
 from tokenmill.scheduler.shares import Share
 from tokenmill.scheduler.summary import add_up, summarize, summarize_again
+from tokenmill.scheduler.watch import Watch
 from tokenmill.workers.part import output_schema
 from tokenmill.workers.worker import Worker
 
@@ -64,6 +65,7 @@ class Attempt:
     arithmetic: Arithmetic | None = None  # if the caller has chosen it
     array: tuple[int, int] | None = None  # then it does only that share, and finishes nothing
     own_share: Driver | None = None  # which this process has just done
+    watch: Watch | None = None  # if it has an output
 
     def run(self) -> Outcome:
         if self.request.options.overwrite:
@@ -196,6 +198,8 @@ class Attempt:
         if donors and not home.kind:  # a new part must not take the place of a donor
             home = self.store.pending(UPDATE)
         driver = Driver(planner, plan, inventory, home, owner, share)
+        if self.watch:
+            self.watch.follow(manifest, driver.tally, is_share=share is not None)
         was_finished = driver.is_whole and self.store.succeeded() and not home.kind
         driver.compute(donors)
         if share:

@@ -1,22 +1,23 @@
 """Feed calls to remote workers, and replace the workers that die or hang."""
 
-import logging
 import math
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
+from tokenmill import events
 from tokenmill.errors import JobError, TokenmillError
 from tokenmill.io.retry import patience_seconds
+from tokenmill.progress import Progress
 from tokenmill.scheduler.retries import BugError, LostCallError, Work, next_call
 from tokenmill.workers.calls import Call, Ping
 
-logger = logging.getLogger(__name__)
+logger = events.EventLogger(__name__)
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.5
@@ -74,13 +75,11 @@ class _Attempt:
 
 
 class Dispatcher:
-    def __init__(
-        self, cluster: Cluster, note: Callable[[str], None], calls_at_once: int = 1
-    ) -> None:
+    def __init__(self, cluster: Cluster, progress: Progress, calls_at_once: int = 1) -> None:
         """A worker gets up to `calls_at_once` of the calls that may overlap."""
         self.cluster = cluster
         self.calls_at_once = calls_at_once
-        self.note = note
+        self.progress = progress
         self.patience = patience_seconds()
         self.most_workers = 0
         self.first_ready = math.inf
@@ -156,6 +155,7 @@ class Dispatcher:
         for _ in range(wanted - self._ready_workers - len(self._starting)):
             worker, future = self.cluster.spawn()
             self._await_start(_Start(worker), future)
+        self.progress.set_workers(self._ready_workers)
         longest_wait = 15 * self.patience
         if self._ready_workers:
             self._last_had_workers = now
@@ -188,6 +188,7 @@ class Dispatcher:
 
     def _on_failed_start(self, start: _Start, error: BaseException) -> None:
         logger.info("A worker failed to start (%s)", type(error).__name__)
+        events.count_retry(events.WORKER_DID_NOT_START)
         self.cluster.kill(start.worker)
         self._failed_starts += 1
         too_many = self._failed_starts > _MOST_FAILED_STARTS + self.most_workers
@@ -287,7 +288,9 @@ class Dispatcher:
         item = attempt.item
         cause = type(error).__name__
         logger.info("A worker was lost (%s) while %s", cause, item.call)
-        self.note(f"A worker was lost ({cause}), and its work is retried.")
+        has_hung = isinstance(error, TimeoutError)
+        events.count_retry(events.WORKER_HUNG if has_hung else events.WORKER_DIED)
+        self.progress.note(f"A worker was lost ({cause}), and its work is retried.")
         suspects = [each.item for each in self._busy[attempt.worker]]
         for suspect in suspects:
             suspect.was_lost = True
@@ -297,7 +300,7 @@ class Dispatcher:
         if attempt.is_ping or len(suspects) > 1:  # it may not be to blame
             self._waiting.append(item)
             return
-        reason = "it hung" if isinstance(error, TimeoutError) else "it died"
+        reason = "it hung" if has_hung else "it died"
         item.call = next_call(item.work, LostCallError(reason))
         self._waiting.append(item)
 
@@ -324,6 +327,7 @@ class Dispatcher:
                 self._time_out(attempt, now)
             elif taken > copy_after and self._can_copy(attempt):
                 logger.info("Giving a second worker the slow call of %s", item.call)
+                events.count_retry(events.SLOW_WORKER)
                 self._assign(self._idle.popleft(), item, ping=True)
 
     def _can_copy(self, attempt: _Attempt) -> bool:

@@ -1,6 +1,5 @@
 """Decide where work runs: in this process, on a private Ray, or on the user's cluster."""
 
-import logging
 import secrets
 import threading
 import time
@@ -13,6 +12,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from tokenmill.core.backends.cuda.devices import has_gpu, release_memory
+from tokenmill.events import EventLogger, thread_pool
 from tokenmill.io.location import Location
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.options import DEFAULT_DEVICE, Options
@@ -26,7 +26,7 @@ from tokenmill.system import machine
 from tokenmill.workers.calls import ChooseArithmetic
 from tokenmill.workers.worker import Worker
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
 
 T = TypeVar("T")
 _SECONDS_THAT_REPAY_RAY = 60
@@ -144,7 +144,7 @@ class Executor(ExitStack):
             report(rows, tokens)
 
         self.local.advance = advance
-        pool = ThreadPoolExecutor(roles.SHARDS_ON_A_GPU, "shard")
+        pool = thread_pool(roles.SHARDS_ON_A_GPU, "shard")
         self.callback(pool.shutdown, cancel_futures=True)
         self.callback(has_ended.set)
         return self._run_in_threads(works, pool)
@@ -208,7 +208,7 @@ class Executor(ExitStack):
             release_memory()
             if not cluster.has_gpus():
                 self._progress.note("The cluster has no GPU yet, so the job waits for one.")
-        return Dispatcher(cluster, self._progress.note, staffing.calls_at_once)
+        return Dispatcher(cluster, self._progress, staffing.calls_at_once)
 
     def _stop_workers(self) -> None:
         if self._dispatcher:

@@ -19,10 +19,11 @@ def bad_files(reasons: Mapping[str, str]) -> JobError:
     if len(reasons) > _FILES_NAMED:
         listed.append(f"`tokenmill status` lists the {len(reasons) - _FILES_NAMED:,} others.")
     count = "1 input file is" if len(reasons) == 1 else f"{len(reasons):,} input files are"
+    details = " ".join(listed)
     return JobError(
         f"{count} bad, and the rest is computed; mend or --exclude each, then run the same "
-        f"command. {' '.join(listed)}"
-    )
+        f"command. {details}"
+    ).quoting(details)
 
 
 def read_differently() -> JobError:
@@ -47,9 +48,11 @@ def check_failed_rows(
     failed = tally.counts["failed_rows"] - tally.counts["null_rows"] - tally.failed_beside_bad_files
     most_rows = rows if is_exact else _MARGIN_ON_ROWS * (tally.estimated_rows or 0)
     if failed > options.allowed_errors(most_rows):
-        raise too_many_errors(failed, tally.estimated_rows or 0, options, _first_error(parts()))
+        first = _first_error(parts())
+        raise too_many_errors(failed, tally.estimated_rows or 0, options, first).quoting(first)
     if is_exact and rows and tally.counts["failed_rows"] == rows:
-        raise JobError(f"No row could be computed ({_first_error(parts())}).")
+        first = _first_error(parts())
+        raise JobError(f"No row could be computed ({first}).").quoting(first)
 
 
 def _first_error(parts: Sequence[Part]) -> str:

@@ -5,13 +5,15 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from tokenmill.events import thread_pool
 from tokenmill.io.location import Location
 from tokenmill.io.output.log import heartbeat_files
-from tokenmill.io.stored_json import from_json
+from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.stored_json import digest, from_json
 
 RUNNING = "running"
 DONE = "done"
@@ -22,6 +24,17 @@ LOST = "lost"  # it has gone without a word; only a reader can say so
 
 _BEATS_MISSED = 6
 _READ_AT_ONCE = 32
+
+
+class Committed(msgspec.Struct):
+    """What a run's parts hold, so that `status` need not open them."""
+
+    plan: str  # a digest of its units
+    is_share: bool  # or else these are all of the plan's parts
+    counts: dict[str, int]
+    shards: int
+    size: int  # of the input that they cover
+    bad_files: list[str]  # without the reasons, which may quote a row
 
 
 class Heartbeat(msgspec.Struct, kw_only=True):
@@ -42,6 +55,18 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     seconds_left: float | None
     workers: int | None
     retries: dict[str, int]
+    committed: Committed | None  # once it has a plan
+
+
+class Runs(NamedTuple):
+    """In each, the last to start is first."""
+
+    finishing: list[Heartbeat]  # those that together last finished the output
+    later: list[Heartbeat]
+
+
+def plan_of(manifest: Manifest) -> str:
+    return digest(manifest.unit_ids)
 
 
 def pid_space() -> str:
@@ -53,18 +78,25 @@ def pid_space() -> str:
     return " ".join(parts)
 
 
-def unfinished_runs(output_folder: Location) -> list[Heartbeat]:
-    """Those that have beaten since one last finished the output. The last to start is first."""
+def read_runs(output_folder: Location) -> Runs:
+    """However long the output's history, only its end is read."""
     files = heartbeat_files(output_folder)
     runs: list[Heartbeat] = []
-    finished = 0.0
+    finishes: list[float] = []
     with thread_pool(_READ_AT_ONCE) as pool:
         for start in range(0, len(files), _READ_AT_ONCE):
             runs += filter(None, pool.map(_read, files[start : start + _READ_AT_ONCE]))
-            finished = max((run.time for run in runs if run.state == DONE), default=0.0)
-            if finished:
+            finishes = sorted(run.time for run in runs if run.state == DONE)
+            if len(finishes) >= 2:
                 break
-    return [run for run in runs if run.state == RUNNING or run.time > finished]
+    finish_before, last_finish = [0.0, 0.0, *finishes][-2:]
+    found = Runs([], [])
+    for run in runs:
+        if run.state == RUNNING or run.time > last_finish:
+            found.later.append(run)
+        elif run.time > finish_before:
+            found.finishing.append(run)
+    return found
 
 
 def _read(location: Location) -> Heartbeat | None:

@@ -12,10 +12,16 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.part_file import Part, read_part
 from tokenmill.io.output.store import Store
+from tokenmill.tasks.error_causes import counts_of_errors
 
 logger = EventLogger(__name__)
 
 _COUNTS_HELD = ("rows", "results", "tokens", "failed_rows", "null_rows", "truncated_rows")
+
+
+def _held(counts: dict[str, int]) -> dict[str, int]:
+    held = {name: counts.get(name, 0) for name in _COUNTS_HELD}
+    return held | counts_of_errors(counts)
 
 
 class UnitParts:
@@ -99,7 +105,7 @@ class Inventory:
         receipt = part.receipt
         small = msgspec.structs.replace(
             receipt,
-            counts={name: receipt.counts.get(name, 0) for name in _COUNTS_HELD},
+            counts=_held(receipt.counts),
             worst=[],
             settings={},
             found=self._schemas.setdefault(receipt.found, receipt.found),
@@ -132,24 +138,24 @@ class Tally:
         self.failed_beside_bad_files = 0  # rows, in the parts that have met one
         self._limit = manifest.limit
         self._total_size = sum(unit.size for unit in manifest.units)
-        self._size = 0  # of the input that the parts cover
+        self.size = 0  # of the input that the parts cover
         for part in parts:
             self.add(part)
 
     def add(self, part: Part) -> None:
         receipt = part.receipt
-        self.counts.update({name: receipt.counts.get(name, 0) for name in _COUNTS_HELD})
+        self.counts.update(_held(receipt.counts))
         self.shards += 1
         self.bad_files |= receipt.bad_files
         if receipt.bad_files:
             self.failed_beside_bad_files += receipt.failed_rows - receipt.counts.get("null_rows", 0)
-        self._size += receipt.size
+        self.size += receipt.size
 
     @property
     def estimated_rows(self) -> int | None:
         """Of the whole plan. None until a part gives a measure."""
         rows = self.counts["rows"]
-        if not rows or not self._size:
+        if not rows or not self.size:
             return self._limit
-        estimate = max(rows, round(rows * self._total_size / self._size))
+        estimate = max(rows, round(rows * self._total_size / self.size))
         return min(estimate, self._limit or estimate)

@@ -1,6 +1,5 @@
 """Units of work, as generators: they yield calls for a worker, and are told what became of each."""
 
-import logging
 import time
 import traceback
 from collections.abc import Generator
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.errors import JobError, StorageError, TokenmillError
+from tokenmill.events import OUT_OF_MEMORY, STORAGE, EventLogger, count_retry
 from tokenmill.io.output.part_file import Part
 from tokenmill.io.retry import Backoff, may_pass, reason_of
 from tokenmill.io.source.units import Unit
@@ -27,7 +27,7 @@ from tokenmill.workers.calls import (
 from tokenmill.workers.reader import PastTheEnd, ShardRef
 from tokenmill.workers.worker import Committed, Worker
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -37,6 +37,7 @@ _ATTEMPTS = 5  # at one call, or at one shard between searches for a poison row
 _LOSSES_BEFORE_SEARCH = 2
 _LOSSES_TO_BLAME_A_ROW = 3
 _MOST_POISON_ROWS = 16
+_NO_MEMORY = "it ran out of memory"
 # Slow speeds, in tokens a second.
 _READING_SPEED = 1e6
 _JOINING_SPEED = 1e5
@@ -69,7 +70,7 @@ def perform(worker: Worker, call: Call[T]) -> T | Exception:
         stopped = stopped_by(error)
         return StorageError(str(stopped)) if may_pass(error) else stopped
     except MemoryError:
-        return LostCallError("it ran out of memory")
+        return LostCallError(_NO_MEMORY)
 
 
 def next_call(work: Work[Any], outcome: object) -> Call[Any]:
@@ -160,6 +161,8 @@ def _attempt(call: Call[T], tries: int) -> Work[T | LostCallError]:
         try:
             return (yield call)
         except LostCallError as error:
+            if str(error) == _NO_MEMORY:  # the dispatcher counts the workers that it loses
+                count_retry(OUT_OF_MEMORY)
             tries -= 1
             if not tries:
                 return error
@@ -169,6 +172,7 @@ def _attempt(call: Call[T], tries: int) -> Work[T | LostCallError]:
             if pause is None:
                 raise
             logger.info("Retrying %s in %.1f s, since reading or writing failed", call, pause)
+            count_retry(STORAGE)
             call = msgspec.structs.replace(call, pause=pause)
 
 

@@ -1,6 +1,5 @@
 """What a set of workers is for, and how many of them one machine holds."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,12 +9,13 @@ from typing import NamedTuple
 from tokenmill.core.backends import GPU
 from tokenmill.core.backends.cuda.devices import usable_gpus
 from tokenmill.errors import RequestError
+from tokenmill.events import EventLogger
 from tokenmill.job.job import Job
 from tokenmill.options import Options
 from tokenmill.scheduler.ray_private import PRIVATE_RAY_RELEASE, installed_ray
 from tokenmill.system import machine
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
 
 # A GPU would stand idle while one shard is read or written, so its worker has several in hand.
 SHARDS_ON_A_GPU = 4

@@ -28,6 +28,7 @@ from tokenmill.scheduler.attempt import Attempt
 from tokenmill.scheduler.executor import joins_cluster
 from tokenmill.scheduler.ray_private import can_start_private_ray
 from tokenmill.scheduler.retries import stopped_by
+from tokenmill.scheduler.watch import watching
 from tokenmill.system import machine
 
 PathLike = str | os.PathLike[str]
@@ -79,9 +80,13 @@ def run_job(
             return estimate(request, store), None
         attempt = Attempt(request, store, progress, output is not None, started, arithmetic)
         try:
+            if not options.array:  # a share takes its own locks
+                stack.enter_context(store.locked())
+            if output is not None:
+                attempt.watch = stack.enter_context(watching(store.folder, progress, options.array))
+                stack.enter_context(_reporting_gpu_faults())  # before the log is closed
             if options.array:
                 return run_share(attempt, options.array), None
-            stack.enter_context(store.locked())
             outcome = attempt.run()
             table = None
             if want_table and output is None:

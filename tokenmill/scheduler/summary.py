@@ -19,6 +19,7 @@ from tokenmill.job.request import Request
 from tokenmill.options import DEFAULT_DEVICE
 from tokenmill.scheduler.driver import Driver
 from tokenmill.tasks.base import SAMPLE_ROWS, Task
+from tokenmill.tasks.error_causes import errors_by_cause
 from tokenmill.tasks.totals import Totals
 
 
@@ -37,6 +38,7 @@ class JobSummary(msgspec.Struct, omit_defaults=True):
     rows_reused: int
     failed_rows: int
     null_rows: int
+    errors: dict[str, int]  # the failed rows, by cause
     truncated_rows: int
     tokens: int
     precision: str
@@ -96,6 +98,7 @@ def summarize(request: Request, driver: Driver, sums: Sums, shards_outdated: int
         rows_reused=max(0, counts["rows"] - driver.rows_computed),
         failed_rows=counts["failed_rows"],
         null_rows=counts["null_rows"],
+        errors=errors_by_cause(sums.totals),
         truncated_rows=counts["truncated_rows"],
         tokens=counts["tokens"],
         precision=arithmetic.precision,

@@ -8,22 +8,39 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tokenmill import events
 from tokenmill.errors import RequestError, TokenmillError
 from tokenmill.io.location import Location
 from tokenmill.io.output.log import RunLog, without_credentials
+from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.retry import patience_seconds, reason_of
 from tokenmill.io.stored_json import to_json
 from tokenmill.progress import Progress
 from tokenmill.scheduler import heartbeat
-from tokenmill.scheduler.heartbeat import Heartbeat
+from tokenmill.scheduler.heartbeat import Committed, Heartbeat
+from tokenmill.scheduler.inventory import Tally
 from tokenmill.version import __version__
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0  # so most refusals come before anything is written
 _SHARES_AT_FULL_RATE = 100  # more beat less often, so that the load on storage stops growing
+_BAD_FILES_NAMED = 1000
+
+
+class _Followed(NamedTuple):
+    plan: str
+    tally: Tally
+    is_share: bool
+
+    def committed(self) -> Committed:
+        tally = self.tally
+        bad_files = list(tally.bad_files)[:_BAD_FILES_NAMED]
+        return Committed(
+            self.plan, self.is_share, dict(tally.counts), tally.shards, tally.size, bad_files
+        )
 
 
 class Watch:
@@ -43,6 +60,7 @@ class Watch:
         self._state = heartbeat.RUNNING
         self._error: str | None = None
         self._is_refused = False
+        self._followed: _Followed | None = None
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._write_until_ended, daemon=True)
 
@@ -53,9 +71,15 @@ class Watch:
         self.journal.add(f"Started tokenmill {__version__} as {process}")
         self._thread.start()
 
+    def follow(self, manifest: Manifest, tally: Tally, is_share: bool) -> None:
+        """From here on the request counts as accepted, and beats say what the tally holds."""
+        self._followed = _Followed(heartbeat.plan_of(manifest), tally, is_share)
+
     def end(self, error: BaseException | None) -> None:
         if error is None:
             self._state = self.final_state
+            if self._state == heartbeat.WAITING:
+                self.journal.add("This share is done; the last to end finishes the output")
         elif isinstance(error, KeyboardInterrupt | SystemExit):
             self.journal.add("Interrupted by Ctrl-C or a signal")
             self._state = heartbeat.INTERRUPTED
@@ -63,7 +87,7 @@ class Watch:
             self._error = _why(error)
             self.journal.add(f"Failed: {self._error}")
             self._state = heartbeat.FAILED
-            self._is_refused = isinstance(error, RequestError) and not self._progress.has_advanced
+            self._is_refused = isinstance(error, RequestError) and not self._followed
         self._has_ended.set()
         self._thread.join(max(_TICK_SECONDS, patience_seconds() / 6))
 
@@ -71,7 +95,8 @@ class Watch:
         next_beat = 0.0
         while not self._has_ended.wait(min(_TICK_SECONDS, self._interval)):
             if time.monotonic() >= next_beat:
-                next_beat = time.monotonic() + self._interval
+                age = time.time() - self._started  # a young run changes quickly
+                next_beat = time.monotonic() + min(self._interval, age / 2)
                 self._write_events()
                 self._beat()
             elif self._folder.is_local:
@@ -111,6 +136,7 @@ class Watch:
             seconds_left=figures.seconds_left,
             workers=figures.workers,
             retries=dict(self.journal.retries),
+            committed=self._followed.committed() if self._followed else None,
         )
 
 

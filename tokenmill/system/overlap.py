@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
+
+from tokenmill.events import thread_pool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,7 +22,7 @@ def overlapped(
     if not threads:
         yield from map(step, items)
         return
-    with ThreadPoolExecutor(threads, "tokenmill-host") as pool:
+    with thread_pool(threads, "tokenmill-host") as pool:
         begun: deque[Future[R]] = deque()
         for item in items:
             begun.append(pool.submit(step, item))

@@ -10,6 +10,7 @@ from tokenmill.errors import NULL
 from tokenmill.io.output.ledger import LINE, Ledger
 from tokenmill.io.source.loose_rows import as_text
 from tokenmill.tasks.base import Task
+from tokenmill.tasks.error_causes import count_errors
 from tokenmill.tasks.results import CHUNK_TEXT, PARENT, hidden_columns, numbers
 from tokenmill.tasks.totals import Totals
 from tokenmill.workers.rows import ShardRows
@@ -133,6 +134,7 @@ class PartBuilder:
             failed_rows=len(errors),
             null_rows=errors.count(NULL),
         )
+        count_errors(errors, self.totals)
         if "truncated" in table.column_names:
             counts["truncated_rows"] += pc.sum(table["truncated"], min_count=0).as_py()
         groups = None

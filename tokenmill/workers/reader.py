@@ -125,7 +125,7 @@ class ShardReader:
                     name = item.file or "the input"
                     raise RequestError(
                         f"Row {row} of {name} cannot be joined to the rest: {value}."
-                    )
+                    ).quoting(str(value))
                 if value is not None:
                     yield value
         if not rows:

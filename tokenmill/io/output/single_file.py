@@ -88,4 +88,4 @@ def _needs_fill(table: pa.Table, name: str) -> JobError:
     return JobError(
         f"Row {row['_row']} of {row['_file'] or 'the input'} failed ({row['_error']}), and a "
         ".npy file has no nulls; run again with --fill VALUE, which reuses all that was computed."
-    )
+    ).quoting(row["_error"])

@@ -18,7 +18,7 @@ from pyarrow import fs
 from tokenmill.errors import MismatchError, RequestError, TakenOverError
 from tokenmill.events import thread_pool
 from tokenmill.io.location import TEMPORARY_NAME, Location
-from tokenmill.io.output import lock
+from tokenmill.io.output import lock, log
 from tokenmill.io.output.file_record import FileRecord
 from tokenmill.io.output.ledger import Ledger
 from tokenmill.io.output.manifest import Manifest
@@ -128,6 +128,8 @@ class Store:
         location = self.folder / name
         if name == _STAGING:
             return not location.info().is_file and all(map(_STAGED.fullmatch, location.names()))
+        if name == log.LOG:
+            return log.is_log_folder(location)
         if name == _OWNER:
             return location.info().is_file and bool(_OWNER_TOKEN.fullmatch(location.read()))
         if name in (lock.LOCK, "lost+found"):
@@ -180,7 +182,7 @@ class Store:
 
     def _remove_unused_folder(self) -> None:
         self.remove_scratch()
-        for name in (_MANIFEST, _OWNER, lock.LOCK):
+        for name in (_MANIFEST, _OWNER, log.LOG, lock.LOCK):
             (self.folder / name).delete()
         if not self.folder.names():
             self.folder.delete()
@@ -273,6 +275,10 @@ class Store:
 
     def succeeded(self) -> bool:
         return (self.folder / _SUCCESS).exists()
+
+    def finished_at(self) -> float:
+        """When a run last finished the output, by the storage's clock."""
+        return float((self.folder / _SUMMARY).info().mtime_ns or 0) / 1e9
 
     # Parts
 

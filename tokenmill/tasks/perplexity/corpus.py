@@ -70,7 +70,7 @@ def _corpus_tokens(
     parts = [np.zeros(0, np.int32)]
     for row in tokenizer.tokenize(rows, limit=needed):
         if isinstance(row, RowError):
-            raise RequestError(f"The corpus cannot be joined: {row}.")
+            raise RequestError(f"The corpus cannot be joined: {row}.").quoting(str(row))
         parts.append(row.framed.ids())
     return np.concatenate(parts)
 

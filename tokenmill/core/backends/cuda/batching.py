@@ -1,6 +1,5 @@
 """Cut sequences into batches that fit the GPU's memory, and keep two of them in flight."""
 
-import logging
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,8 +12,9 @@ from tokenmill.core.models.batch import Sequences
 from tokenmill.core.models.transformer import Transformer
 from tokenmill.core.ragged import runs_within
 from tokenmill.errors import JobError
+from tokenmill.events import EventLogger
 
-logger = logging.getLogger(__name__)
+logger = EventLogger(__name__)
 
 # While the GPU computes one batch, another thread prepares the next or collects the last.
 _IN_FLIGHT = 2
