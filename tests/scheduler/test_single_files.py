@@ -63,6 +63,7 @@ def test_a_refresh_computes_only_new_rows_and_writes_a_fresh_jobs_bytes(tmp_path
     write_corpus(tmp_path / "in.parquet", EDITED)
     summary = run(tmp_path, name, refresh=True)
     assert (summary.rows_computed, summary.rows_reused) == (1, len(EDITED) - 1)
+    assert (summary.rows_added, summary.rows_removed) == (2, 1)
     assert len(remainders(tmp_path)) == 1
     assert not list(tmp_path.glob("*/_changed-*")) + list(tmp_path.glob("*/_pending*"))
 

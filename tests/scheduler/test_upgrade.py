@@ -188,6 +188,7 @@ def test_a_finished_output_is_audited_once_and_keeps_its_rows_and_summary(jobs, 
         assert audits == list(range(old["shards"]))
         assert (summary.rows_computed, summary.shards_outdated) == (0, 0)
         assert summary.shards_reused == summary.shards == old["shards"]
+        assert summary.rows_added == summary.rows_removed == 0 or name == "partitioned"
         assert summary.arithmetic_versions == {OLD: old["shards"]}
         assert without(["lang"], rows_of(jobs / name)) == before
         assert read_status(jobs / name)["state"] == "done"
@@ -326,6 +327,7 @@ def test_kept_columns_let_an_edited_corpus_reuse_its_rows(jobs, monkeypatch, nam
     edit_documents(jobs)
     summary = run(jobs, name, refresh=True)
     assert (summary.rows_computed, summary.rows_reused, summary.shards_outdated) == (1, 5, 0)
+    assert (summary.rows_added, summary.rows_removed) == (1, 1)
     found = rows_of(jobs / name)
     assert without(["_file"], found[-3:]) == without(["_file"], before[-3:])
     right = fresh(jobs, name, precision=summary.precision)
@@ -340,10 +342,27 @@ def test_without_them_the_rows_of_unchanged_files_are_reused_even_if_moved(jobs,
     moved = (jobs / "inputs/docs").rename(jobs / "inputs/moved")
     summary = run(jobs, name, data=moved, refresh=True)
     assert (summary.rows_computed, summary.rows_reused, summary.shards_outdated) == (3, 3, 0)
+    assert (summary.rows_added, summary.rows_removed) == (3, 3)
     found = rows_of(jobs / name)
     assert without(["_file"], found[3:]) == without(["_file"], before[3:])
     fresh(jobs, name, data=moved, precision=summary.precision)
     assert found[:3] == rows_of(jobs / f"fresh-{name}")[:3]
+
+
+@pytest.mark.parametrize("name", ["ids-only", "docs.npy"])
+def test_a_stopped_refresh_from_the_wrong_inputs_loses_no_row(jobs, monkeypatch, name):
+    wrong = write_lines(jobs / "wrong.jsonl", [json.dumps(format_1.document(9, "wrong"))])
+    stop_at(monkeypatch, Driver, "compute", lambda: run(jobs, name, data=wrong, refresh=True))
+    assert run(jobs, name, refresh=True).rows_computed == 0
+
+
+@pytest.mark.parametrize("name", ["ids-only", "docs.npy"])
+def test_the_shares_of_an_array_upgrade_an_output_once(jobs, audits, name):
+    before = rows_of(jobs / name)
+    assert run(jobs, name, array="1/2").state == "waiting"
+    assert run(jobs, name, array="0/2").arithmetic_versions == {OLD: 3}
+    assert sorted(audits) == [0, 1, 2]
+    assert rows_of(jobs / name) == before
 
 
 def test_an_edit_that_keeps_the_size_gives_no_row_another_rows_result(jobs):
@@ -433,8 +452,8 @@ def test_damage_is_found_by_the_audit_and_then_by_a_checksum(jobs):
 
 
 def test_workers_on_ray_audit_parts(jobs):
-    summary = run(jobs, "folder", workers=1)
-    assert (summary.workers, summary.arithmetic_versions) == (1, {OLD: 2})
+    summary = run(jobs, "docs.npy", workers=1)
+    assert (summary.workers, summary.arithmetic_versions) == (1, {OLD: 3})
 
 
 @pytest.mark.parametrize(("wrong", "outdated"), [(5, 1), (6, 0), (23, 1)])

@@ -44,6 +44,7 @@ class Adoption(NamedTuple):
     store: Store
     owner: str
     identity: str  # of the job that takes the donors
+    listing: str  # a hash of its inputs' names and dates
     rows: KeptRows | StagedRows
     totals: Totals  # of the older job, as far as they are known
     sample_every: int
@@ -59,6 +60,14 @@ class _Slice(NamedTuple):
     stored: pa.Table  # [result]
     parents: np.ndarray  # [result]: its place among the rows
     starts: np.ndarray  # [row]: its first result
+
+    @staticmethod
+    def of(source: ShardRows, run: range, stored: pa.Table, starts: np.ndarray) -> "_Slice":
+        """`stored` and `starts` are of all the source's rows."""
+        bounds = np.append(starts, len(stored))[run.start : run.stop + 1]
+        parents = np.arange(len(run)).repeat(np.diff(bounds))
+        results = stored.slice(bounds[0], len(parents))
+        return _Slice(source, np.array(run), results, parents, bounds[:-1] - bounds[0])
 
 
 class Audit:
@@ -96,7 +105,13 @@ class Audit:
             lines["arithmetic_version"] = NEVER_DONATED
             counts[OUTDATED_ROWS] = self._rows_with_results
         older = self._part.receipt
-        receipt = Receipt(self._adoption.identity, "", older.number, dict(counts), kept=older.kept)
+        receipt = Receipt(
+            job=self._adoption.identity,
+            unit=self._adoption.listing,
+            number=older.number,
+            counts=dict(counts),
+            kept=older.kept,
+        )
         if self._older:
             return receipt, Ledger(lines, self._older.hidden)
         return receipt, Ledger(lines, pa.concat_tables(self._hidden or [pa.table({})]))
@@ -105,14 +120,8 @@ class Audit:
         for stored in self._stored_tables():
             starts = row_starts(stored)
             source = self._adoption.rows.read(self._task, self._kept, stored, starts)
-            bounds = np.append(starts, len(stored))
-            tables = []
-            for run in source.slices(self._task, 0, len(source)):
-                rows = np.arange(run.start, run.stop)
-                own = bounds[run.start : run.stop + 1] - bounds[run.start]
-                results = stored.slice(bounds[run.start], own[-1])
-                parents = np.arange(len(rows)).repeat(np.diff(own))
-                tables.append(self._audit(_Slice(source, rows, results, parents, own[:-1])))
+            runs = source.slices(self._task, 0, len(source))
+            tables = [self._audit(_Slice.of(source, run, stored, starts)) for run in runs]
             yield pa.concat_tables(tables)
 
     def _stored_tables(self) -> Iterator[pa.Table]:
@@ -191,7 +200,7 @@ class Audit:
         return (lines["arithmetic_version"] < _FIRST_VERSION_WITH_TOOLS) & has_more
 
     def _lacks_a_value(self, some: _Slice) -> np.ndarray:
-        """[row]"""
+        """[row]: whether its stored result is not all that today's would be."""
         task = self._task
         matrix = task.settings.npy_matrix
         if self._has_only_vectors and matrix:  # a row that failed may have the value of --fill

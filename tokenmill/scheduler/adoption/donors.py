@@ -1,6 +1,6 @@
 """Turn an earlier release's results, or a finished single file, into donors.
 
-They lie in the pending update's folder, and go with it. The output itself is only read.
+They lie in the pending update's folder, and go with it. The older results are only read.
 """
 
 import random
@@ -34,6 +34,7 @@ from tokenmill.workers.older_rows import KeptRows, StagedRows
 
 logger = EventLogger(__name__)
 
+_VERDICT = "verdict"
 _COST_OF_AUDIT = 0.1  # as a fraction of computing the rows
 _LONGEST_SAMPLED_SECONDS = 120  # nominal, for one row
 
@@ -70,21 +71,16 @@ class _Adopter:
         self.old = format_1.read_plan(self.store) if earlier.format == 1 else None
         older = self.old or [earlier.identity, earlier.unit_ids, earlier.revision]
         self.key = digest([plan.manifest.identity, older])
+        self.listing = digest([unit.spans for unit in plan.manifest.units])
         self.is_file = self.store.holds_finished_file()
         self.is_npy = self.is_file and self.store.output.name.lower().endswith(".npy")
         self.summary = self.store.read_summary()
         self.folder = self.store.pending(UPDATE).home / f"_adopted-{self.key}"
 
     def adopt(self) -> Adopted:
-        record = self.folder / "verdict"
-        stored = read_checked(record)
-        if stored:
-            verdict = from_json(stored, _Verdict)
-            parts = self._whole_parts([self.folder / name for name in verdict.names])
-        if not stored or len(parts) < len(verdict.names):
-            parts, verdict = self._make_parts()
-            if parts:
-                write_checked(record, to_json(verdict))
+        parts, verdict = self._recorded() or self._make_parts()
+        if parts:
+            write_checked(self.folder / _VERDICT, to_json(verdict))
         if verdict.fault:
             logger.info("No older result can be kept: %s", verdict.fault)
             self.progress.note(
@@ -94,9 +90,25 @@ class _Adopter:
             )
         return Adopted(parts, [] if verdict.fault else parts, verdict.shards_outdated)
 
-    def _whole_parts(self, locations: Sequence[Location]) -> list[Part]:
-        parts = self.store.map(partial(read_part, verify=True), locations)
-        return [part for part in parts if part]
+    def _recorded(self) -> tuple[list[Part], _Verdict] | None:
+        stored = read_checked(self.folder / _VERDICT)
+        if stored is None:
+            return None
+        verdict = from_json(stored, _Verdict)
+        parts = self._made_before([self.folder / name for name in verdict.names])
+        return (parts, verdict) if len(parts) == len(verdict.names) else None
+
+    def _made_before(self, locations: Sequence[Location]) -> list[Part]:
+        """Those that are whole. One that missed its content is made again if the inputs differ."""
+        parts = []
+        for part in self.store.map(partial(read_part, verify=True), locations):
+            if part is None:
+                continue
+            if part.receipt.counts.get(audit.UNKNOWN_ROWS) and part.receipt.unit != self.listing:
+                part.location.delete()
+            else:
+                parts.append(part)
+        return parts
 
     def _make_parts(self) -> tuple[list[Part], _Verdict]:
         older = self._unpack_file() if self.is_file else self._parts_of_folder()
@@ -151,7 +163,7 @@ class _Adopter:
     def _audit(self, older: Sequence[Part]) -> list[Part]:
         """A donor for each part that is not damaged. Those that exist are not made again."""
         locations = list(map(self._location_of_donor, older))
-        done = {part.location: part for part in self._whole_parts(locations)}
+        done = {part.location: part for part in self._made_before(locations)}
         left = [part for part in older if self._location_of_donor(part) not in done]
         if left:
             for part in self._run_audits(left, self._adoption(older)):
@@ -195,6 +207,7 @@ class _Adopter:
             store=self.store,
             owner=self.owner,
             identity=self.plan.manifest.identity,
+            listing=self.listing,
             rows=self._older_rows(older),
             totals=self._totals(older),
             sample_every=self.plan.manifest.sample_every,
@@ -207,7 +220,7 @@ class _Adopter:
         decoded = [(decode_schema(kept), decode_schema(found)) for kept, found in schemas]
         if all(KeptRows.are_enough(self.task, kept, found) for kept, found in decoded):
             return KeptRows()
-        staged = StagedRows(self.store.staging, self.key)
+        staged = StagedRows(self.store.staging, digest([self.key, self.listing]))
         if self.old:
             inputs.stage_inputs_of_format_1(self.old, staged, self.planner)
         else:

@@ -7,6 +7,7 @@ import msgspec
 from tokenmill.io.output import format_1
 from tokenmill.io.output.format_1 import OldPlan
 from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.store import UPDATE, Store
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.names import common_root
 from tokenmill.io.stored_json import digest
@@ -48,8 +49,7 @@ def _after_older_arithmetic(manifest: Manifest, earlier: Manifest, planner: Plan
 def _after_format_1(manifest: Manifest, planner: Planner) -> Plan:
     old = format_1.read_plan(planner.store)
     manifest.shard_rows = old.given_shard_rows(planner.job.products_per_token)
-    if planner.store.succeeded():
-        manifest.revision = 1
+    manifest.revision = _revision_of_format_1(planner.store)
     if planner.options.refresh:
         plan = planner.with_inputs(manifest, common_root(planner.request.folders))
         manifest.units = make_units(planner.job, plan, planner.spans(plan))
@@ -63,6 +63,14 @@ def _after_format_1(manifest: Manifest, planner: Planner) -> Plan:
     spans = sorted(planner.spans(plan), key=lambda span: places.get(span.name, len(places)))
     manifest.units = make_units(planner.job, plan, spans)
     return plan
+
+
+def _revision_of_format_1(store: Store) -> int:
+    """A finished output is the first. An upgrade that was stopped may have removed its _SUCCESS."""
+    if store.succeeded():
+        return 1
+    planned = store.pending(UPDATE).manifest_if_readable()
+    return planned.revision if planned else 0
 
 
 def _refuse_edits(old: OldPlan, files: Mapping[str, InputFile], planner: Planner) -> None:
