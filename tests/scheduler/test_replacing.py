@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from corpora import stopped
 from support import BERT, LLAMA, read, write_lines
 
 import tokenmill
@@ -17,28 +18,6 @@ from tokenmill.scheduler.status import read_status
 
 OLD = [f"old {number}" for number in range(9)]
 NEW = [f"new {number}" for number in range(6)]
-
-
-def stopped(monkeypatch, job, steps, count):
-    """Whether `job` reaches its `count`th call of one of `steps`, at which it is stopped."""
-    calls = itertools.count(1)
-
-    def stopping(real):
-        def step(*arguments, **options):
-            if next(calls) == count:
-                raise KeyboardInterrupt
-            return real(*arguments, **options)
-
-        return step
-
-    with monkeypatch.context() as patch:
-        for owner, name in steps:
-            patch.setattr(owner, name, stopping(getattr(owner, name)))
-        try:
-            job()
-        except KeyboardInterrupt:
-            return True
-    return False
 
 
 def rows_of(out):

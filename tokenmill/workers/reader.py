@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tokenmill.errors import RequestError, RowError
@@ -53,15 +53,16 @@ class _Cursor:
     def __init__(self, shards: Iterator[Shard]) -> None:
         self._shards = shards
         self.next_number = 0
-        self._bad_files: dict[str, str] = {}
 
     def read(self, number: int) -> Shard | PastTheEnd:
+        """A bad file on the way may have shifted the later cuts, so the shard reports it too."""
+        bad_files: dict[str, str] = {}
         for shard in self._shards:
             self.next_number = shard.number + 1
-            self._bad_files |= shard.bad_files
+            bad_files |= shard.bad_files
             if shard.number == number:
-                return shard
-        return PastTheEnd(self._bad_files)
+                return replace(shard, bad_files=bad_files)
+        return PastTheEnd(bad_files)
 
 
 class ShardReader:
