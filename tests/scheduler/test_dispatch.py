@@ -225,7 +225,7 @@ def test_a_stream_stays_with_its_worker():
 
     def read(stream):
         for number in range(20):
-            yield ComputeShard(ShardRef(stream, number), None, reads_on=True)
+            yield ComputeShard(ShardRef(stream, number), None)
 
     list(Dispatcher(Pretend(behave), Progress()).run(deque(map(read, workers_of))))
     assert [len(workers) for workers in workers_of.values()] == [1, 1]

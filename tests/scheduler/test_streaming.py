@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpora import stopped, write_rows
-from support import BERT, cli_json, read, texts
+from support import BERT, LLAMA, cli_json, read, texts
 
 import tokenmill
 from tokenmill import JobError, RequestError
@@ -51,6 +51,22 @@ def test_one_file_is_spread_over_workers(tmp_path):
     assert (summary["workers"], summary["rows_computed"]) == (2, 600)
     assert read(out) == tokenmill.embed(path, BERT).table
     assert not (out / "_staging").exists()
+
+
+def test_long_rows_are_staged_one_shard_at_a_time(tmp_path, monkeypatch):
+    path = write_rows(tmp_path / "a.jsonl", [" ".join(ROWS[row : row + 20]) for row in range(3)])
+    out = tmp_path / "out"
+    staged = []
+    stage = ShardReader.stage
+
+    def counted(*arguments):
+        stage(*arguments)
+        staged.append(len(list(out.glob("_staging/*.shard"))))
+
+    monkeypatch.setattr(ShardReader, "stage", counted)
+    table = tokenmill.perplexity(path, LLAMA, out, context=16, shard_rows=1).table
+    assert staged == [1, 1, 1]
+    assert table == tokenmill.perplexity(path, LLAMA, context=16).table
 
 
 def test_a_huge_parquet_file_is_divided_by_its_footer(tmp_path, monkeypatch, opened):
@@ -113,14 +129,14 @@ def test_a_kept_column_that_never_comes_costs_no_work(tmp_path):
 def test_failed_rows_stop_a_job_early_only_if_they_must_be_too_many(
     tmp_path, computed, failing, stops
 ):
-    rows = ["owl " * 200 if row in failing else f"row {row}" for row in range(3000)]
+    rows = [f"{row} owl " * (20 if row in failing else 1) for row in range(3000)]
     path = write_rows(tmp_path / "a.jsonl", rows)
     if stops:
         with pytest.raises(JobError, match="rows failed"):
             tokenmill.embed(path, BERT, shard_rows=50, long="error")
     else:
         assert tokenmill.embed(path, BERT, shard_rows=50, long="error").failed_rows == 25
-    assert (len(computed) < 1000) == stops
+    assert (len(computed) < 1500) == stops
 
 
 @pytest.mark.parametrize("seed", range(10))

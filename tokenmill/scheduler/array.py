@@ -1,6 +1,7 @@
 """Run one share of an array. The share that finds that all have ended finishes the output."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -66,11 +67,13 @@ def _finish(attempt: Attempt, count: int) -> dict[str, Any] | None:
     store = attempt.store
     attempt.progress.begin("Waiting for shares that run a second time")
     with lock.locked_when_free(store.folder):
-        if shares.count_ended(store, count) < count:
+        ended = shares.count_ended(store, count)
+        if not ended:
             return store.read_summary()
-        if not shares.is_chosen_to_finish(store):
-            return None
-        return attempt.run().summary
+        if ended == count and shares.is_chosen_to_finish(store):
+            with suppress(TakenOverError):
+                return attempt.run().summary
+        return None
 
 
 def _waiting(attempt: Attempt, driver: Driver, array: tuple[int, int]) -> dict[str, Any]:

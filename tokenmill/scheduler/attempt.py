@@ -31,7 +31,7 @@ from tokenmill.scheduler.inventory import Inventory
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.report import write_job_report
-from tokenmill.scheduler.shares import Share
+from tokenmill.scheduler.shares import Share, mark_begun
 from tokenmill.scheduler.summary import add_up, summarize, summarize_again
 from tokenmill.scheduler.watch import Watch
 from tokenmill.workers.part import output_schema
@@ -188,6 +188,8 @@ class Attempt:
         # Shares write side by side. Any other driver stops whichever came before it.
         owner = digest([manifest.identity, "shares"]) if share else secrets.token_hex(16)
         self.store.take_over(owner)
+        if share:
+            mark_begun(self.store, share.index, share.count)
         if manifest != earlier or is_update:
             home.write_manifest(manifest)
 
@@ -265,6 +267,7 @@ class Attempt:
             so_far = self._with_run(summary, driver.tokens_per_second)
             write_job_report(self.request.options.report, so_far, driver.plan, planner)
         store.check_owner(driver.target.owner)
+        store.take_over(secrets.token_hex(16))  # a worker that was given up may yet wake
         publish.record_parts(manifest, parts)
         if store.single_file:
             self.progress.begin(f"Writing {printable(store.output.base_name)}")

@@ -271,12 +271,13 @@ class Dispatcher:
             self._kill(slower)
         self._update_slowness(attempt, item.call.seconds_computed(outcome))
         item.call = next_call(item.work, outcome)
-        if item.call.reads_on and not isinstance(outcome, Exception):
-            self._read_on(attempt.worker, item)
-        else:
+        if isinstance(outcome, Exception):
             self._waiting.append(item)
+        else:
+            self._go_on(attempt.worker, item)
 
-    def _read_on(self, worker: Any, item: _Item) -> None:
+    def _go_on(self, worker: Any, item: _Item) -> None:
+        """A work keeps its worker, which has its place in the input."""
         item.was_lost = False
         item.timeouts = 0
         item.failed_copies = 0

@@ -51,7 +51,7 @@ class Executor(ExitStack):
         self.local = local
         self._options = options
         self._files = files
-        self._progress = progress
+        self.progress = progress
         self._is_private = not joins_cluster(options)
         self._has_ray = False
         self._dispatcher: Dispatcher | None = None
@@ -207,8 +207,8 @@ class Executor(ExitStack):
         if staffing.gpus:
             release_memory()
             if not cluster.has_gpus():
-                self._progress.note("The cluster has no GPU yet, so the job waits for one.")
-        return Dispatcher(cluster, self._progress, staffing.calls_at_once)
+                self.progress.note("The cluster has no GPU yet, so the job waits for one.")
+        return Dispatcher(cluster, self.progress, staffing.calls_at_once)
 
     def _stop_workers(self) -> None:
         if self._dispatcher:

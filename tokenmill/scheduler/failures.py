@@ -10,8 +10,9 @@ from tokenmill.options import Options
 from tokenmill.scheduler.inventory import Tally
 
 _FILES_NAMED = 20
-# Until its last row is read, a job may have this many times the rows that its bytes suggest.
+# Until its last row is read, a job may have several times the rows that its bytes suggest.
 _MARGIN_ON_ROWS = 4
+_FEWEST_ROWS_ASSUMED = 100_000
 
 
 def bad_files(reasons: Mapping[str, str]) -> JobError:
@@ -46,10 +47,11 @@ def check_failed_rows(
     """A bad file's rows may have failed too, and must not stop the other files."""
     rows = tally.counts["rows"]
     failed = tally.counts["failed_rows"] - tally.counts["null_rows"] - tally.failed_beside_bad_files
-    most_rows = rows if is_exact else _MARGIN_ON_ROWS * (tally.estimated_rows or 0)
+    estimate = rows if is_exact else tally.estimated_rows or 0
+    most_rows = rows if is_exact else max(_MARGIN_ON_ROWS * estimate, _FEWEST_ROWS_ASSUMED)
     if failed > options.allowed_errors(most_rows):
         first = _first_error(parts())
-        raise too_many_errors(failed, tally.estimated_rows or 0, options, first).quoting(first)
+        raise too_many_errors(failed, estimate, options, first).quoting(first)
     if is_exact and rows and tally.counts["failed_rows"] == rows:
         first = _first_error(parts())
         raise JobError(f"No row could be computed ({first}).").quoting(first)

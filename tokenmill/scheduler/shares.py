@@ -50,6 +50,11 @@ def mark_ended(store: Store, index: int, count: int) -> None:
     (store.shares / f"{index}-of-{count}").write(b"")
 
 
+def mark_begun(store: Store, index: int, count: int) -> None:
+    """So that no other share finishes the output while this one runs a second time."""
+    (store.shares / f"{index}-of-{count}").delete()
+
+
 def count_ended(store: Store, count: int) -> int:
     """Finishing the output clears the marks."""
     return sum(name.endswith(f"-of-{count}") for name in store.shares.names())

@@ -25,8 +25,6 @@ class Call(msgspec.Struct, Generic[T], frozen=True, kw_only=True):
     nominal_seconds: float = 0  # that it takes one core, or one GPU
     pause: float = 0  # seconds that the worker waits first
     seconds_to_reach: float = 0  # that it may take to read as far as its shard
-    # Whether it goes to the worker of its work's last call, which has the stream open.
-    reads_on: bool = False
     # Whether a worker can run several such calls at once.
     may_overlap: ClassVar[bool] = False
 
@@ -113,6 +111,7 @@ class ComputeSection(Call[None], frozen=True):
     shard: ShardRef
     row: int
     section: int
+    may_overlap: ClassVar[bool] = True
 
     def run(self, worker: Worker) -> None:
         worker.run_section(self.shard, self.row, self.section)

@@ -222,9 +222,11 @@ class Worker:
     def run_section(self, ref: ShardRef, row: int, section: int) -> None:
         """Compute one section of a split row, and stage its outputs for the shard's own call."""
         names = ref.split_rows[row]
-        if names[0] not in self._prepared:
-            self._prepared = {names[0]: self.task.prepare(self._rows_of(ref).rows([row]))}
-        outputs = self.task.run_section(self._prepared[names[0]], section, len(names))
+        prepared = self._prepared.get(names[0])
+        if prepared is None:
+            prepared = self.task.prepare(self._rows_of(ref).rows([row]))
+            self._prepared = {names[0]: prepared}
+        outputs = self.task.run_section(prepared, section, len(names))
         file = io.BytesIO()
         np.save(file, outputs)
         write_checked(self.store.staging / names[section], file.getvalue())
