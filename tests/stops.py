@@ -2,25 +2,33 @@
 
 import itertools
 
-import pytest
-
 from tokenmill.io.location import Location
 
 
-def stop_at(monkeypatch, owner, step, job, passes=0):
-    real = getattr(owner, step)
-    calls = []
+def stopped(monkeypatch, job, steps, count):
+    """Whether `job` reaches its `count`th call of one of `steps`, at which it is stopped."""
+    calls = itertools.count(1)
 
-    def stopping(*arguments):
-        if len(calls) == passes:
-            raise KeyboardInterrupt
-        calls.append(step)
-        return real(*arguments)
+    def stopping(real):
+        def step(*arguments, **options):
+            if next(calls) == count:
+                raise KeyboardInterrupt
+            return real(*arguments, **options)
+
+        return step
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, step, stopping)
-        with pytest.raises(KeyboardInterrupt):
+        for owner, name in steps:
+            patch.setattr(owner, name, stopping(getattr(owner, name)))
+        try:
             job()
+        except KeyboardInterrupt:
+            return True
+    return False
+
+
+def stop_at(monkeypatch, owner, step, job, passes=0):
+    assert stopped(monkeypatch, job, [(owner, step)], passes + 1)
 
 
 def stopped_at_each_write(monkeypatch, reset, job):

@@ -1,5 +1,6 @@
 """Paths to the fixtures, and helpers that several test files use."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -55,6 +56,20 @@ def texts(count, seed=0):
 def write_lines(path, lines):
     path.write_text("".join(line + "\n" for line in lines), "utf-8")
     return path
+
+
+def write_rows(path, rows):
+    """A row is a dict, or its text."""
+    records = [row if isinstance(row, dict) else {"text": row} for row in rows]
+    data = "".join(json.dumps(record) + "\n" for record in records).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
+    return path
+
+
+def parts_of(out):
+    """Each part's name, with the file that it is."""
+    return {path.name: path.stat().st_ino for path in sorted(out.glob("part-*"))}
 
 
 def read(output):

@@ -4,8 +4,7 @@ import random
 import subprocess
 
 import pytest
-from corpora import parts_of, write_rows
-from support import BERT, COMMAND, read, texts
+from support import BERT, COMMAND, parts_of, read, texts, write_rows
 
 import tokenmill
 from tokenmill import JobError, RequestError

@@ -3,8 +3,7 @@
 import errno
 
 import pytest
-from corpora import write_rows
-from support import BERT, LLAMA, cli, read, texts
+from support import BERT, LLAMA, cli, read, texts, write_rows
 
 import tokenmill
 from tokenmill import JobError, RequestError

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+from stops import stop_at
 from support import BERT, LLAMA, read, texts, write_lines
 
 import tokenmill
@@ -34,16 +35,6 @@ def damage(path, how):
         path.unlink()
     else:
         path.write_bytes(DAMAGES[how](path.read_bytes()))
-
-
-def stop_before_any_part(monkeypatch, job):
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Store, "commit_part", stop)
-        with pytest.raises(KeyboardInterrupt):
-            job()
 
 
 def test_any_changed_bit_of_a_part_is_seen(tmp_path):
@@ -102,7 +93,7 @@ def test_what_was_staged_and_is_lost_is_staged_again(tmp_path, monkeypatch, patt
     def job(out=tmp_path / "out"):
         return tokenmill.perplexity(source, LLAMA, out, context=32, shard_rows=1)
 
-    stop_before_any_part(monkeypatch, job)
+    stop_at(monkeypatch, Store, "commit_part", job)
     staged = list((tmp_path / "out/_staging").glob(pattern))
     assert staged
     for path in staged:

@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
-from corpora import parts_of, stopped, write_rows
-from support import BERT, LLAMA, TINY, read, texts
+from stops import stopped
+from support import BERT, LLAMA, TINY, parts_of, read, texts, write_rows
 
 import tokenmill
 from tokenmill import RequestError

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from corpora import stopped
+from stops import stopped
 from support import BERT, LLAMA, read, write_lines
 
 import tokenmill

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from corpora import stopped, write_rows
-from support import BERT, LLAMA, cli_json, read, texts
+from stops import stopped
+from support import BERT, LLAMA, cli_json, read, texts, write_rows
 
 import tokenmill
 from tokenmill import JobError, RequestError

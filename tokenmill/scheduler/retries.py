@@ -1,4 +1,4 @@
-"""Units of work, as generators: they yield calls for a worker, and are told what became of each."""
+"""Works, as generators: they yield calls for a worker, and are told what became of each."""
 
 import time
 import traceback
