@@ -16,7 +16,7 @@ from tokenmill import JobError
 from tokenmill.io.checksum import is_sealed
 from tokenmill.io.output.store import Store
 from tokenmill.io.source import stream
-from tokenmill.scheduler import attempt
+from tokenmill.scheduler import finish
 from tokenmill.scheduler.status import read_status
 
 ROWS = texts(120)
@@ -130,14 +130,14 @@ def test_an_input_that_is_rewritten_as_it_is_read(tmp_path, monkeypatch, time_is
 @pytest.mark.parametrize(("step", "how"), [("add_up", "zeros"), ("assemble", "gone")])
 def test_a_single_file_is_never_made_of_damaged_parts(tmp_path, monkeypatch, step, how):
     out = tmp_path / "v.npy"
-    real = getattr(attempt, step)
+    real = getattr(finish, step)
 
     def damaged_first(*arguments, **options):
         damage(tmp_path / "v.npy.tokenmill/part-0000000001.parquet", how)
         return real(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(attempt, step, damaged_first)
+        patch.setattr(finish, step, damaged_first)
         with pytest.raises(JobError, match="same command"):
             tokenmill.embed(ROWS, BERT, out, shard_rows=40)
     assert not out.exists()

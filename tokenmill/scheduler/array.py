@@ -36,7 +36,7 @@ def run_share(attempt: Attempt, array: tuple[int, int]) -> dict[str, Any]:
     store = attempt.store
     index, count = array
     with lock.locked_with_other_shares(store.folder):
-        summary, driver, _ = _compute_share(replace(attempt, array=array))
+        summary, driver = _compute_share(replace(attempt, array=array))
         if summary:
             return summary
         assert driver

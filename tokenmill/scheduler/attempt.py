@@ -1,13 +1,11 @@
 """One attempt at a job, in an output that it has locked: plan, compute, and finish."""
 
 import secrets
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
-import pyarrow as pa
 
 from tokenmill.core.arithmetic import Arithmetic
 from tokenmill.errors import MismatchError
@@ -16,25 +14,21 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.store import OVERWRITE, UPDATE, Store, place_of
-from tokenmill.io.retry import with_retries
 from tokenmill.io.stored_json import digest
 from tokenmill.job.request import Request
-from tokenmill.progress import Progress, printable
-from tokenmill.scheduler import failures, publish, resume
+from tokenmill.progress import Progress
+from tokenmill.scheduler import resume
 from tokenmill.scheduler.adoption.donors import Adopted, adopt
 from tokenmill.scheduler.adoption.upgrade import plan_upgrade
-from tokenmill.scheduler.assemble import assemble
 from tokenmill.scheduler.changes import history
 from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.executor import Executor
+from tokenmill.scheduler.finish import Finisher
 from tokenmill.scheduler.inventory import Inventory
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
-from tokenmill.scheduler.report import write_job_report
 from tokenmill.scheduler.shares import Share, mark_begun
-from tokenmill.scheduler.summary import add_up, summarize, summarize_again
 from tokenmill.scheduler.watch import Watch
-from tokenmill.workers.part import output_schema
 from tokenmill.workers.worker import Worker
 
 logger = EventLogger(__name__)
@@ -43,7 +37,6 @@ logger = EventLogger(__name__)
 class Outcome(NamedTuple):
     summary: dict[str, Any] | None  # None if only a share has been done
     driver: Driver | None = None  # None if there was nothing to do
-    schema: pa.Schema | None = None
 
 
 class _Start(NamedTuple):
@@ -53,6 +46,9 @@ class _Start(NamedTuple):
     replaces: bool = False  # whether the job will take the place of the output's
     generation: int = 0  # of a new job
     revision: int = 0  # of the job that a new one replaces
+
+    def is_changed_by(self, plan: Plan) -> bool:
+        return self.earlier is not None and plan.manifest.unit_ids != self.earlier.unit_ids
 
 
 @dataclass
@@ -104,10 +100,12 @@ class Attempt:
                 executor.choose_arithmetic(self.has_output)
             planner = Planner(request, executor, self.progress, self.has_output)
             plan = self._plan(planner, start)
-            summary = self._of_finished_output(planner, plan, start)
-            if summary:
-                return Outcome(summary)
-            return self._compute(planner, plan, start)
+            finisher = Finisher(planner, plan, self.started)
+            if start.earlier and not start.replaces and not start.is_changed_by(plan):
+                summary = self._of_finished_output(finisher)
+                if summary:
+                    return Outcome(summary)
+            return self._compute(planner, plan, start, finisher)
 
     # Planning
 
@@ -135,94 +133,81 @@ class Attempt:
             return earlier
         return msgspec.structs.replace(earlier, shard_rows=planned.shard_rows)
 
-    def _is_new_plan(self, plan: Plan, start: _Start) -> bool:
-        return start.earlier is not None and plan.manifest.unit_ids != start.earlier.unit_ids
-
-    def _of_finished_output(
-        self, planner: Planner, plan: Plan, start: _Start
-    ) -> dict[str, Any] | None:
-        """The summary again, where nothing has changed and the parts need not be added up."""
+    def _of_finished_output(self, finisher: Finisher) -> dict[str, Any] | None:
+        """Its summary again. Only a plain run on a folder goes on, to check the parts."""
         store = self.store
-        options = self.request.options
-        if start.earlier is None or start.replaces or self._is_new_plan(plan, start):
-            return None
         record = store.finished_file()
         stored = record.summary if record else None
         if self.array and not store.single_file and store.succeeded():
             stored = store.read_summary()
-        if stored is None or (options.retry_failed and stored["failed_rows"]):
+        if stored is None or (self.request.options.retry_failed and stored["failed_rows"]):
             return None
-        failed = stored["failed_rows"] - stored["null_rows"]
-        if options.max_errors is not None and failed > options.allowed_errors(stored["rows"]):
-            detail = f"{store.output} is already written"
-            raise failures.too_many_errors(failed, stored["rows"], options, detail)
-        summary = self._with_run(summarize_again(self.request, stored), tokens_per_second=0)
-        summary |= history.describe(store, plan.manifest.revision)
-        if record:
-            resume.check_fill(record, options.fill)
         if record and not self.array:
-            if options.report:
-                write_job_report(options.report, summary, plan, planner)
-            publish.publish_file(store, plan.manifest, summary)
-        return summary
+            return finisher.finish_file_again(record)
+        return finisher.repeat(stored)
 
     # Computing
 
-    def _compute(self, planner: Planner, plan: Plan, start: _Start) -> Outcome:
+    def _compute(self, planner: Planner, plan: Plan, start: _Start, finisher: Finisher) -> Outcome:
         manifest = plan.manifest
-        earlier = start.earlier
+        options = self.request.options
         share = Share(*self.array, manifest) if self.array else None
         inventory = self._inventory(planner, plan, start, share)
-        is_update = self._is_new_plan(plan, start)
-        if self.request.options.retry_failed:
-            is_update |= self._forget_parts_with_failures(inventory)
-        donors = self._donors(inventory, manifest)
+        is_retry = bool(options.retry_failed) and self._forget_parts_with_failures(inventory)
+        is_changed = is_retry or start.is_changed_by(plan)
+        updated = start.earlier if is_changed and not start.replaces else None
 
-        home = self.store
+        store = self.store
         if start.replaces:
-            home = self.store.pending(OVERWRITE)
-        elif is_update:
-            home = self.store.pending(UPDATE)
+            store = store.pending(OVERWRITE)
+        elif updated:
+            store = store.pending(UPDATE)
         elif not share and not inventory.is_whole(manifest):
-            self.store.mark_unfinished()
-        # Shares write side by side. Any other driver stops whichever came before it.
-        owner = digest([manifest.identity, "shares"]) if share else secrets.token_hex(16)
-        self.store.take_over(owner)
-        if share:
-            mark_begun(self.store, share.index, share.count)
-        if manifest != earlier or is_update:
-            home.write_manifest(manifest)
+            store.mark_unfinished()
+        owner = self._take_over(manifest)
+        if is_changed or manifest != start.earlier:
+            store.write_manifest(manifest)
 
-        adopted = Adopted([], [])
-        if earlier and is_update and not start.replaces:
-            adopted = adopt(earlier, plan, planner, owner)
-        donors += adopted.donors
-        if donors and not home.kind:  # a new part must not take the place of a donor
-            home = self.store.pending(UPDATE)
-        driver = Driver(planner, plan, inventory, home, owner, share)
+        adopted = adopt(updated, plan, planner, owner) if updated else Adopted([], [])
+        donors = self._donors(inventory, manifest) + adopted.donors
+        if donors and not store.kind:  # a new part must not take the place of a donor
+            store = store.pending(UPDATE)
+        driver = Driver(planner, plan, inventory, store, owner, share)
         if self.watch:
             self.watch.follow(manifest, driver.tally, is_share=share is not None)
-        was_finished = driver.is_whole and self.store.succeeded() and not home.kind
+        was_finished = driver.is_whole and store.succeeded() and not store.kind
         driver.compute(donors)
         if share:
             return Outcome(None, driver)
+
         driver.check_whole()
         # A finished job stays finished under whatever limit it was given.
-        if not was_finished or self.request.options.max_errors is not None:
+        if not was_finished or options.max_errors is not None:
             driver.check_errors(is_exact=True)
         driver.unify_schemas()
-        if is_update or not manifest.is_published:
+        if is_changed or not manifest.is_published:
             manifest.revision += 1
-        if earlier and is_update and not start.replaces:
-            history.list_changes(driver, earlier, adopted.parts)
-        return self._finish(planner, driver, adopted.shards_outdated)
+        if updated:
+            history.list_changes(driver, updated, adopted.parts)
+        if self.own_share:
+            driver.add_work_of(self.own_share)
+        return Outcome(finisher.finish(driver, adopted.shards_outdated), driver)
+
+    def _take_over(self, manifest: Manifest) -> str:
+        """Shares write side by side. Any other driver stops whichever came before it."""
+        owner = secrets.token_hex(16)
+        if self.array:
+            owner = digest([manifest.identity, "shares"])
+            mark_begun(self.store, *self.array)
+        self.store.take_over(owner)
+        return owner
 
     def _inventory(
         self, planner: Planner, plan: Plan, start: _Start, share: Share | None
     ) -> Inventory:
         """Where it can, a share opens only its own parts."""
         manifest = plan.manifest
-        is_first_plan = not (start.replaces or self._is_new_plan(plan, start) or manifest.revision)
+        is_first_plan = not (start.replaces or start.is_changed_by(plan) or manifest.revision)
         if share is None or not is_first_plan:
             return planner.inventory(manifest)
 
@@ -249,40 +234,3 @@ class Attempt:
             return list(inventory.all_parts)
         planned = {part.location for part in inventory.parts_of(manifest)}
         return [part for part in inventory.all_parts if part.location not in planned]
-
-    # Finishing
-
-    def _finish(self, planner: Planner, driver: Driver, shards_outdated: int) -> Outcome:
-        store = driver.store
-        manifest = driver.plan.manifest
-        parts = driver.parts()
-        if self.own_share:
-            driver.add_work_of(self.own_share)
-        # Every byte is checked where these parts, or an earlier plan's, are about to be deleted.
-        sums = add_up(driver, verify=bool(store.single_file or store.kind))
-        summary = summarize(self.request, driver, sums, shards_outdated)
-        summary |= history.describe(store, manifest.revision)
-        schema = output_schema(driver.executor.local.task, driver.kept_schema())
-        if self.request.options.report:
-            so_far = self._with_run(summary, driver.tokens_per_second)
-            write_job_report(self.request.options.report, so_far, driver.plan, planner)
-        store.check_owner(driver.target.owner)
-        store.take_over(secrets.token_hex(16))  # a worker that was given up may yet wake
-        publish.record_parts(manifest, parts)
-        if store.single_file:
-            self.progress.begin(f"Writing {printable(store.output.base_name)}")
-            with_retries(lambda: assemble(driver, schema, summary), store.output.name)
-        summary = self._with_run(summary, driver.tokens_per_second)
-        if store.single_file:
-            publish.publish_file(store, manifest, summary)
-        else:
-            publish.publish_folder(store, manifest, parts, summary)
-        logger.info("Finished %d rows in %.1f s", summary["rows"], summary["seconds"])
-        return Outcome(summary, driver, schema)
-
-    def _with_run(self, summary: dict[str, Any], tokens_per_second: float) -> dict[str, Any]:
-        return summary | {
-            "output": self.store.output.name if self.has_output else None,
-            "seconds": time.monotonic() - self.started,
-            "tokens_per_second": tokens_per_second,
-        }

@@ -11,52 +11,23 @@ from tokenmill.io.output.donor_index import write_donor_index
 from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.store import UPDATE, Store
 from tokenmill.io.source.reading import match_column
-from tokenmill.io.source.schemas import unify
-from tokenmill.io.stored_schema import decode_schema, encode_schema
+from tokenmill.io.stored_schema import decode_schema
 from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.stored import first_device
 from tokenmill.scheduler import failures
 from tokenmill.scheduler.computation import Computation, Wanted
+from tokenmill.scheduler.found_columns import FoundColumns
 from tokenmill.scheduler.inventory import Inventory, Tally
 from tokenmill.scheduler.plan import Plan, nominal_seconds
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.shares import Share
 from tokenmill.workers.kept import kept_schema
+from tokenmill.workers.part import output_schema
 from tokenmill.workers.worker import Committed, Target
 
 logger = EventLogger(__name__)
 
 _COST_OF_REUSE = 0.05  # as a fraction of computing the rows
-
-
-class _Columns:
-    """The input's columns, from the parts that have been committed."""
-
-    def __init__(self, plan: Plan, parts: Sequence[Part]) -> None:
-        self._unit_indices = {unit.id: index for index, unit in enumerate(plan.manifest.units)}
-        self._first_places: dict[str, tuple[int, int]] = {}  # of each schema that was found
-        self._found: str | None = None
-        for part in parts:
-            self.add(part)
-
-    def add(self, part: Part) -> None:
-        receipt = part.receipt
-        place = (self._unit_indices[receipt.unit], receipt.number)
-        first_place = self._first_places.get(receipt.found)
-        if first_place is None or place < first_place:
-            self._first_places[receipt.found] = place
-            self._found = None
-
-    def schemas(self) -> list[pa.Schema]:
-        """In input order, whatever order they came in."""
-        in_order = sorted(self._first_places, key=self._first_places.__getitem__)
-        return [decode_schema(text) for text in in_order]
-
-    @property
-    def found(self) -> str:
-        if self._found is None:
-            self._found = encode_schema(unify(self.schemas()))
-        return self._found
 
 
 class Driver:
@@ -83,7 +54,7 @@ class Driver:
         settings = with_defaults(manifest.fingerprint) | {"device": self.job.device}
         self.target = Target(store, owner, manifest.identity, manifest.sample_every, settings, "")
         self.tally = Tally(manifest, self._own_parts())
-        self.columns = _Columns(plan, self.parts())
+        self.columns = FoundColumns(plan, self.parts())
         # Of this run.
         self.rows_computed = 0
         self.shards_computed = 0  # those that were not all taken from donors
@@ -226,7 +197,10 @@ class Driver:
 
     # One schema for all parts
 
-    def kept_schema(self) -> pa.Schema:
+    def schema(self) -> pa.Schema:
+        return output_schema(self.executor.local.task, self._kept_schema())
+
+    def _kept_schema(self) -> pa.Schema:
         found = decode_schema(self.columns.found)
         for name in self.job.reading.keep or ():
             if self.tally.counts["rows"] and match_column(name, found.names) is None:
@@ -241,7 +215,7 @@ class Driver:
 
         Their kept values are read from the input again, since widening twice can change a value.
         """
-        kept = self.kept_schema()
+        kept = self._kept_schema()
         self._prefer_parts_with(kept)
         unfit = [part for part in self.parts() if not _has_schema(part, kept)]
         if not unfit:

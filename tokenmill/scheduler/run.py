@@ -87,16 +87,18 @@ def run_job(
                 stack.enter_context(_reporting_gpu_faults())  # before the log is closed
             if options.array:
                 return run_share(attempt, options.array), None
-            outcome = attempt.run()
-            table = None
-            if want_table and output is None:
-                tables = map(read_parquet, store.part_locations())
-                # Parquet gives seconds back as milliseconds.
-                table = pa.concat_tables(table.cast(outcome.schema) for table in tables)
+            summary, driver = attempt.run()
+            assert summary
+            if want_table and output is None and driver:
+                return summary, _read_results(store, driver.schema())
+            return summary, None
         except OSError as error:
             raise stopped_by(error) from None
-        assert outcome.summary
-        return outcome.summary, table
+
+
+def _read_results(store: Store, schema: pa.Schema) -> pa.Table:
+    """The cast undoes Parquet's turning of seconds into milliseconds."""
+    return pa.concat_tables(read_parquet(part).cast(schema) for part in store.part_locations())
 
 
 def _check_without_output(options: Options) -> None:
