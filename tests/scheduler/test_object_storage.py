@@ -14,13 +14,14 @@ from urllib.parse import parse_qs, urlsplit
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
-from support import BERT, cli, cli_json, texts, vectors
+from support import BERT, cli, cli_json, texts, vectors, write_lines
 
 import tokenmill
 from tokenmill import JobError
 from tokenmill.io.location import Location
 from tokenmill.io.output.store import Store
 from tokenmill.io.source.memory import Paths
+from tokenmill.scheduler.status import read_status
 
 KEY, SECRET = "test-access-key", "test-secret-never-to-be-stored"
 ROWS = texts(90)
@@ -266,3 +267,30 @@ def test_a_second_driver_there_cannot_corrupt_the_output(server, monkeypatch):
         vectors(pq.read_table("bucket/contested", filesystem=s3))
         == tokenmill.load(BERT, pooling="cls").embed(ROWS)
     ).all()
+
+
+def test_shares_and_a_refresh_there(server, tmp_path, monkeypatch, a_unit_for_each_file, computed):
+    s3, uri = server
+    monkeypatch.setenv("TOKENMILL_PATIENCE_SECONDS", "3")
+
+    def upload(name, rows):
+        path = write_lines(tmp_path / name, rows)
+        with s3.open_output_stream(f"bucket/daily/{name}") as file:
+            file.write(path.read_bytes())
+
+    def check(**options):
+        for index in (1, 0):
+            tokenmill.embed(uri("daily"), BERT, uri("kept"), array=(index, 2), **options)
+        assert read_status(uri("kept"))["state"] == "done"
+        texts_computed = sorted(computed)
+        table = pq.read_table("bucket/kept", filesystem=s3).replace_schema_metadata()
+        assert table == tokenmill.embed(tmp_path, BERT).table
+        computed.clear()
+        return texts_computed
+
+    upload("b.txt", ROWS[:30])
+    upload("c.txt", ROWS[30:60])
+    assert check(shard_rows=8) == sorted(ROWS[:60])
+    upload("a.txt", ["new", ROWS[59]])
+    upload("b.txt", ROWS[5:30])
+    assert check(refresh=True) == ["new"]
