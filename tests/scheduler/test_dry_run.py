@@ -21,7 +21,7 @@ def size_of(out):
 def corpus(tmp_path_factory):
     rows = [
         json.dumps({"text": text, "url": f"https://example.org/{number:09}", "year": number % 30})
-        for number, text in enumerate(texts(4000))
+        for number, text in enumerate(texts(1500))
     ]
     return write_lines(tmp_path_factory.mktemp("corpus") / "a.jsonl", rows)
 
@@ -38,7 +38,7 @@ def corpus(tmp_path_factory):
     ],
 )
 def test_the_outputs_size(corpus, tmp_path, monkeypatch, task, model, name, options, error):
-    monkeypatch.setattr(trial, "_is_enough", lambda tried: tried.rows > 500)
+    monkeypatch.setattr(trial, "_is_enough", lambda tried: tried.rows > 250)
     run = getattr(tokenmill, task)
     estimate = run(corpus, model, tmp_path / name, dry_run=True, **options)
     assert not list(tmp_path.iterdir())
@@ -68,6 +68,8 @@ def test_a_crowd_of_tiny_files_and_a_few_large_ones_both_count(tmp_path, monkeyp
         ({"workers": 1}, 2),
         ({"workers": 1, "address": "unused:1"}, 1),
         ({"workers": 5000}, 5000),
+        ({"array": "3/8"}, 16),
+        ({"array": "0/100", "threads": 4}, 400),
         ({"workers": 10, "threads": 4, "address": "unused:1"}, 40),
     ],
 )
@@ -85,6 +87,15 @@ def test_the_time_is_for_the_workers_that_were_asked_for(monkeypatch, options, c
     assert estimate.cores == cores
     assert estimate.expected_seconds == pytest.approx(100 / cores, rel=0.02)
     assert ("like this machine's" in str(estimate)) == (cores > 2)
+
+
+def test_a_refresh_is_estimated_as_a_whole_job_and_says_so(tmp_path):
+    tokenmill.embed(texts(5), BERT, tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    estimate = tokenmill.embed(texts(6), BERT, tmp_path, refresh=True, dry_run=True)
+    assert (estimate.rows, estimate.time_is_upper_bound) == (6, True)
+    assert "computing every row" in str(estimate)
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_a_bad_file_is_named_and_the_others_are_estimated(tmp_path):

@@ -169,6 +169,13 @@ def _estimate(summary: Summary) -> Iterator[str]:
             [f"Time on {hardware}", duration(summary["expected_seconds"])],
         ]
     )
+    if summary["shares"]:
+        yield f"The time is for {counted(summary['shares'], 'share')}, all running at once."
+    if summary["time_is_upper_bound"]:
+        yield (
+            "These figures are for computing every row. A dry run does not look at the output, so "
+            "it cannot tell how many rows would be reused."
+        )
     if summary["time_is_nominal"]:
         yield "The time is nominal: no GPU was timed. Run this on a GPU's machine to measure it."
     elif summary["time_is_reading"]:

@@ -7,40 +7,60 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.io.arrow_bytes import table_as_bytes
 from tokenmill.io.output import single_file
+from tokenmill.io.output.ledger import LINE
 from tokenmill.io.output.store import Store
 from tokenmill.io.source.schemas import conform
+from tokenmill.io.stored_json import to_json
 from tokenmill.job.job import Job
 from tokenmill.scheduler.dry_run.sample import Sample
+from tokenmill.scheduler.dry_run.trial import Trial
 
 _NPY_HEADER_BYTES = 128
+_RECEIPT_BYTES = 3000  # besides its counts: the settings and two schemas, each stored twice
 _MOST_BYTES_WRITTEN = 8 << 20
 
 
 class Growth(NamedTuple):
-    """How many times the trial's the whole job has."""
+    """From the trial to the whole job."""
 
-    results: float
+    results: float  # times as many
     tokens: float
+    rows: float  # of the job, of which each has a line in a ledger
+    parts: int
 
 
 def output_bytes(
-    job: Job, store: Store, sample: Sample, kept: pa.Schema, results: pa.Table, growth: Growth
+    job: Job, store: Store, sample: Sample, kept: pa.Schema, trial: Trial, growth: Growth
 ) -> float:
-    """`results` are the trial's, which begin with the `kept` columns."""
     name = store.output.name.lower()
     matrix = job.settings.npy_matrix
     if matrix and name.endswith(".npy"):
         row_bytes = matrix.width * np.dtype(matrix.dtype).itemsize
         return _NPY_HEADER_BYTES + round(sample.rows) * row_bytes
     as_json = name.endswith(".jsonl")
-    size = float(_written(results.slice(0, 0), as_json))
+    results = trial.results
+    size = 0.0 if store.single_file else _bytes_of_records(job, trial, growth)
     if not job.chunked:
         size += _kept_bytes(sample, kept, as_json)
         results = results.select(range(len(kept), results.num_columns))
     by_token = [name for name in results.column_names if _grows_with_tokens(job, results, name)]
     size += _body_bytes(results.select(by_token), as_json) * growth.tokens
     size += _body_bytes(results.drop_columns(by_token), as_json) * growth.results
+    return size if as_json else size + growth.parts * _header_bytes(trial.results)
+
+
+def _bytes_of_records(job: Job, trial: Trial, growth: Growth) -> float:
+    """The ledgers and the receipts of a folder's parts."""
+    size = growth.rows * LINE.itemsize
+    size += growth.parts * (_RECEIPT_BYTES + len(to_json(dict(trial.counts))))
+    hidden = pa.concat_tables(trial.hidden or [pa.table({})]).combine_chunks()
+    for name in hidden.column_names:
+        column = hidden.select([name])
+        body = len(table_as_bytes(column)) - len(table_as_bytes(column.slice(0, 0)))
+        times = growth.tokens if _grows_with_tokens(job, hidden, name) else growth.results
+        size += times * min(body, column.nbytes)  # compressing a few rows only adds to them
     return size
 
 
@@ -65,12 +85,21 @@ def _body_bytes(table: pa.Table, as_json: bool) -> float:
         return 0
     step = 1 + table.nbytes // _MOST_BYTES_WRITTEN
     some = table.slice(0, max(1, len(table) // step)).combine_chunks()
-    headers = _written(_row_of_nulls(table.schema), as_json) if not as_json else 0
+    headers = 0 if as_json else _header_bytes(table)
     return max(0, _written(some, as_json) - headers) * table.nbytes / max(1, some.nbytes)
 
 
-def _row_of_nulls(schema: pa.Schema) -> pa.Table:
-    return pa.table([pa.nulls(1, field.type) for field in schema], schema.names)
+def _header_bytes(table: pa.Table) -> int:
+    """Of a Parquet file of it, with the footer and each column's minimum and maximum."""
+    first_row = []
+    numbers_bytes = 0
+    for name, column in zip(table.column_names, table.slice(0, 1).columns, strict=True):
+        if pa.types.is_primitive(column.type):
+            numbers_bytes += column.nbytes
+        elif name != "_file":
+            column = pa.nulls(len(column), column.type)
+        first_row.append(column)
+    return _written(pa.table(first_row, table.column_names), as_json=False) - numbers_bytes
 
 
 def _written(table: pa.Table, as_json: bool) -> int:

@@ -3,25 +3,26 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import RequestError
-from tokenmill.io.source.columns import check_columns
 from tokenmill.io.source.inputs import InputFile
-from tokenmill.io.source.pieces import format_of, read_pieces
+from tokenmill.io.source.pieces import format_of
 from tokenmill.io.source.reading import UNREADABLE
 from tokenmill.io.source.schemas import conform, unify
+from tokenmill.io.source.stream import BadFile, Slice, read_stream
+from tokenmill.io.source.units import ShardSize, Span, Stream, Unit
 from tokenmill.io.source.values import estimate_tokens
 from tokenmill.job.job import Job
 
 _BYTES_READ = 256 << 20
 _LARGE_FILES_READ = 16
 _SMALL_FILES_READ = 256
-_ROWS_FROM_PIECE = 512
+_ROWS_FROM_PIECE = 4096
 _ROWS_FROM_PIECE_FOR_GPU = 32_768  # it shows its rate only on many rows at once
 _RUN_BYTES = 128 << 10
 
@@ -58,35 +59,39 @@ def cost_of(tokens: np.ndarray, job: Job) -> int:
     return int((tokens.clip(max=job.sizing.most_tokens) + 1).sum())
 
 
-def sample_corpus(files: Sequence[InputFile], job: Job, limit: int | None) -> Sample:
+def sample_corpus(files: Mapping[str, InputFile], job: Job, limit: int | None) -> Sample:
+    """`files` are by their names in `_file`."""
     reader = _Reader(job)
     if limit:
-        for file in files:
-            rows_left = limit - sum(piece.rows for piece in reader.pieces)
+        rows_left = limit
+        for name, file in files.items():
+            rows_left -= sum(piece.rows for piece in reader.read(name, file, most_rows=rows_left))
             if not rows_left:
                 break
-            reader.read(file, weight=1, most_rows=rows_left)
-    else:
-        weights = _choose_files(files)
-        bytes_left = _BYTES_READ
-        for number, (index, weight) in enumerate(weights.items()):
-            allowed = bytes_left // (len(weights) - number)
-            bytes_left -= reader.read(files[index], weight, most_bytes=allowed)
+        return reader.sample()
+    names = list(files)
+    weights = _choose_files([file.size for file in files.values()])
+    bytes_left = _BYTES_READ
+    for number, (index, weight) in enumerate(weights.items()):
+        allowed = bytes_left / (len(weights) - number)
+        for piece in reader.read(names[index], files[names[index]], most_bytes=allowed):
+            piece.weight *= weight
+            bytes_left -= sum(piece.column_bytes.values())
     return reader.sample()
 
 
-def _choose_files(files: Sequence[InputFile]) -> dict[int, float]:
+def _choose_files(file_sizes: Sequence[int]) -> dict[int, float]:
     """By index and smallest first, each with the number of files that it stands for.
 
     Half of a file's chance is by its size, and half is equal for all. So neither a few huge files
     nor a crowd of tiny ones is missed. The draws are evenly spaced over the files in order of size.
     """
-    sizes = np.array([file.size + 1 for file in files], np.float64)
+    sizes = np.array(file_sizes, np.float64) + 1
     order = np.argsort(sizes, kind="stable")
     draws = int(np.clip(_BYTES_READ / 8 / sizes.mean(), _LARGE_FILES_READ, _SMALL_FILES_READ))
-    if len(files) <= draws:
+    if len(sizes) <= draws:
         return dict.fromkeys(order.tolist(), 1.0)
-    chances = (sizes / sizes.sum() + 1 / len(files)) / 2
+    chances = (sizes / sizes.sum() + 1 / len(sizes)) / 2
     places = (np.arange(draws) + 0.5) / draws
     drawn = order[np.searchsorted(chances[order].cumsum(), places)]
     weights = {}
@@ -104,42 +109,37 @@ class _Reader:
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def read(
-        self,
-        file: InputFile,
-        weight: float,
-        most_rows: int | None = None,
-        most_bytes: float = math.inf,
-    ) -> int:
-        """Returns the bytes read. As in a job, a bad file keeps the rows before its fault."""
+        self, name: str, file: InputFile, most_rows: int | None = None, most_bytes: float = math.inf
+    ) -> list[_Piece]:
+        """Their weights make up for what is left unread."""
         pieces = []
-        bytes_read = 0
+        bytes_held = 0
+        size_read = 0.0
         share_read = 1.0
         began = time.monotonic()
-        try:
-            for table, fraction in read_pieces(file, self.job.reading):
-                if not len(table):
-                    continue
-                check_columns(file, table.schema, self.job.reading)
-                if most_rows is not None:
-                    table = table.slice(0, most_rows)
-                    most_rows -= len(table)
-                pieces.append(self._piece(table, time.monotonic() - began))
-                bytes_read += table.nbytes
-                if most_rows == 0:
-                    break
-                if bytes_read > most_bytes and fraction > 0:
-                    share_read = min(1.0, fraction)
-                    break
-                began = time.monotonic()
-        except RequestError as error:
-            self.bad_files[file.name] = str(error)
+        for rows in self._slices(name, file, most_rows):
+            pieces.append(self._piece(rows.table, time.monotonic() - began))
+            bytes_held += rows.table.nbytes
+            size_read += rows.size
+            if bytes_held > most_bytes and 0 < size_read < file.size:
+                share_read = size_read / file.size
+                break
+            began = time.monotonic()
         for piece in pieces:
-            piece.weight = weight / share_read
+            piece.weight = 1 / share_read
         self.pieces += pieces
         if format_of(file, self.job.reading) not in ("parquet", None):
             seconds = sum(piece.seconds for piece in pieces) / share_read
             self.longest_stream = max(self.longest_stream, seconds)
-        return bytes_read
+        return pieces
+
+    def _slices(self, name: str, file: InputFile, most_rows: int | None) -> Iterator[Slice]:
+        unit = Unit("", (Span(name, file.size, stamp=""),), ShardSize(0, 0, 0))
+        for item in read_stream(Stream(unit, 0, (file,), most_rows), self.job.reading):
+            if isinstance(item, BadFile):
+                self.bad_files[item.name] = item.reason
+            elif len(item.table):
+                yield item
 
     def _piece(self, table: pa.Table, seconds: float) -> _Piece:
         wanted = _ROWS_FROM_PIECE_FOR_GPU if self.job.on_gpu else _ROWS_FROM_PIECE

@@ -3,10 +3,11 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.shards import Shard
 from tokenmill.job.job import Job
 from tokenmill.scheduler.dry_run.sample import cost_of
@@ -23,30 +24,43 @@ _NO_ROW = 1 << 62  # as `sample_every`
 @dataclass
 class Trial:
     results: pa.Table  # as a part would hold them
+    hidden: list[pa.Table] = field(default_factory=list)  # the columns that its ledger would
     rows: int = 0
     cost: int = 0
     seconds: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
 
 
-def run_trial(job: Job, task: Task, sample: pa.Table, kept: pa.Schema, file: InputFile) -> Trial:
+class _Run(NamedTuple):
+    tokens: int  # and one for each row, so never none
+    seconds: float
+
+
+def run_trial(job: Job, task: Task, sample: pa.Table, kept: pa.Schema, file: str | None) -> Trial:
     """On ever more of its rows, until they have taken long enough to give a rate."""
     trial = Trial(output_schema(task, kept).empty_table())
+    runs: list[_Run] = []
     count = 1
     while trial.rows < len(sample) and not _is_enough(trial):
         table = sample.slice(trial.rows, count)
-        source = ShardRows(Shard.of_table(table, file.name), task.reading)
+        source = ShardRows(Shard.of_table(table, file), task.reading)
         if not trial.rows:  # loading and compiling are not part of the rate
             task.warm_up()
         builder = PartBuilder(task, source, kept, _NO_ROW)
         began = time.monotonic()
         results = list(builder.tables(ShardResults(task, source).tables(), lambda *_: None))
-        trial.seconds += time.monotonic() - began
+        seconds = time.monotonic() - began
+        trial.seconds += seconds
+        runs.append(_Run(builder.totals.counts["tokens"] + len(table), seconds))
         trial.results = pa.concat_tables([trial.results, *results])
+        trial.hidden.append(builder.ledger(np.zeros(len(table))).hidden)
         trial.rows += len(table)
         trial.cost += cost_of(source.tokens, job)
         trial.counts.update(builder.totals.counts)
         count *= 2
+    if runs:  # only the largest is as efficient as a worker's full batches
+        largest = max(runs)
+        trial.seconds = largest.seconds * sum(run.tokens for run in runs) / largest.tokens
     return trial
 
 
