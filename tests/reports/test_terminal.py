@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from support import LLAMA
+from support import BERT, LLAMA
 
 import tokenmill
 from tokenmill.reports.columns import aligned
@@ -34,3 +34,9 @@ def test_a_summarys_groups_line_up_and_a_long_table_is_cut():
     header = next(index for index, line in enumerate(lines) if line.startswith("Group"))
     assert len({screen_width(line) for line in lines[header : header + 41]}) == 1
     assert lines[header + 41] == "--json lists all 45 groups."
+
+
+def test_a_summary_counts_chunks():
+    summary = tokenmill.embed(["an owl " * 40, None], BERT, long="chunk", max_tokens=16)
+    chunks = len(summary.table["embedding"].drop_null())
+    assert f"Done: 2 rows in {chunks} chunks" in str(summary)

@@ -77,6 +77,21 @@ def test_random_deaths_lose_and_double_nothing(seed, calls_at_once):
     assert run(Pretend(behave), 200, calls_at_once) == [(index, []) for index in range(200)]
 
 
+def test_each_lost_worker_is_counted_by_its_cause():
+    fates = ["dies", "hangs", "dies"]
+
+    def behave(worker, call):
+        fate = fates.pop() if fates and not isinstance(call, Ping) else None
+        if fate == "dies":
+            raise ProcessLookupError
+        return ... if fate else receipt(call)
+
+    journal = events.Journal()
+    with events.recording(journal):
+        run(Pretend(behave, size=1), 3)
+    assert journal.retries == {"worker died": 2, "worker hung": 1}
+
+
 def test_poison_rows_are_found():
     def behave(worker, call):
         if isinstance(call, Ping | StageShard) or call.shard.number != 1:

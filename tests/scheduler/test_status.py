@@ -135,7 +135,7 @@ def test_retries_add_up_over_restarts_and_a_stop_has_its_reason(corpus, out, mon
     status = read_status(out)
     assert (status["state"], status["stopped_because"]) == ("done", None)
     assert status["retries"] == {"storage": 2, "out of memory": 1}
-    assert "100 rows were computed, and 20 were already done" in shown(status)
+    assert "Computed 100 rows, and reused 20." in shown(status)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,23 @@ def test_bad_files_are_listed(corpus, out, tmp_path):
     assert "secret" not in log_of(out)
 
 
+def test_a_refresh_that_stopped_and_one_that_ended(corpus, out, tmp_path):
+    inputs = str(tmp_path / "*.txt*")
+    for number in range(20):
+        write_lines(tmp_path / f"b{number}.txt", ["elk"])
+    tokenmill.embed(inputs, BERT, out)
+    bad = tmp_path / "c.txt.gz"
+    bad.write_bytes(b"cut")
+    with pytest.raises(JobError):
+        tokenmill.embed(inputs, BERT, out, refresh=True)
+    status = read_status(out)
+    assert (status["state"], status["pending"]["state"]) == ("done", "stopped")
+    assert str(bad) in shown(status)
+    bad.write_bytes(gzip.compress(b"yak\n"))
+    summary = tokenmill.embed(inputs, BERT, out, refresh=True)
+    assert f"added 1 row and removed 0; {summary.changes} lists" in str(summary)
+
+
 def test_each_share_of_an_array(corpus, out, monkeypatch):
     def share(index):
         return tokenmill.embed(corpus, BERT, out, shard_rows=4, array=f"{index}/5")
@@ -197,6 +214,19 @@ def test_each_share_of_an_array(corpus, out, monkeypatch):
     for index in (1, 2, 4):
         share(index)
     assert read_status(out)["state"] == "done"
+
+
+def test_an_array_that_takes_a_job_over_counts_its_earlier_parts(corpus, out, monkeypatch):
+    tokenmill.embed(corpus, BERT, out, shard_rows=10)
+    for name in ("_SUCCESS", "part-0000000000.parquet"):
+        (out / name).unlink()
+
+    def share():
+        tokenmill.embed(corpus, BERT, out, array="0/3")
+
+    with held(monkeypatch, Store, "commit_part", 1, share):
+        status = read_status(out)
+    assert (status["state"], status["rows"]) == ("running", 110)
 
 
 def test_a_refusal_leaves_no_log_however_late_it_comes(corpus, out, monkeypatch):

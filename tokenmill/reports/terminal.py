@@ -37,8 +37,7 @@ def summary_lines(summary: Summary) -> Iterator[str]:
             f"An unfinished {pending['kind']} has {unfinished.rows_done(pending)}; its command "
             "resumes it."
         )
-        if pending["stopped_because"]:
-            yield printable(pending["stopped_because"])
+        yield from unfinished.problems(pending)
     for table in shown.tables:
         yield from _table(table)
     if shown.distribution:
@@ -58,16 +57,14 @@ def _overview(summary: Summary, shown: Presentation) -> Iterator[str]:
 def _reuse(summary: Summary) -> Iterator[str]:
     """An earlier release counted only shards."""
     if summary.get("rows_reused"):
-        yield (
-            f"{summary['rows_computed']:,} rows were computed, and {summary['rows_reused']:,} "
-            "were already done."
-        )
+        computed = counted(summary["rows_computed"], "row")
+        yield f"Computed {computed}, and reused {summary['rows_reused']:,}."
     elif summary["shards_reused"]:
         yield f"{summary['shards_reused']:,} of {summary['shards']:,} shards were already done."
     if summary.get("changes"):
         yield printable(
-            f"{summary['rows_added']:,} rows were added and {summary['rows_removed']:,} removed; "
-            f"{summary['changes']} lists them."
+            f"The last update added {counted(summary['rows_added'], 'row')} and removed "
+            f"{summary['rows_removed']:,}; {summary['changes']} lists them."
         )
 
 
@@ -92,7 +89,10 @@ def _versions(summary: Summary) -> Iterator[str]:
 
 
 def _done(summary: Summary) -> str:
-    line = f"Done: {summary['rows']:,} rows, {summary['tokens']:,} tokens"
+    line = f"Done: {counted(summary['rows'], 'row')}"
+    if "chunks" in summary:
+        line += f" in {counted(summary['chunks'], 'chunk')}"
+    line += f", {summary['tokens']:,} tokens"
     line += f" in {duration(summary['seconds'])}"
     if summary["tokens_per_second"]:
         line += f" ({summary['tokens_per_second']:,.0f} tokens/s while computing)"
@@ -126,7 +126,7 @@ def _input(summary: Summary) -> Iterator[str]:
         line += f"; delimiter {dialect['delimiter']!r}, quote {dialect['quote']!r}"
     yield printable(f"{line}.")
     if summary["skipped_files"]:
-        yield f"{summary['skipped_files']:,} files were left out:"
+        yield f"Left out {counted(summary['skipped_files'], 'file')}:"
         shown = summary["skipped"][:_SKIPPED_SHOWN]
         for file in shown:
             yield printable(f"  {file['file']} ({file['reason']})")

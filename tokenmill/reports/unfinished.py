@@ -34,12 +34,7 @@ def status_lines(status: Summary) -> Iterator[str]:
         yield from _pace(status)
     elif status["state"] == "damaged":
         yield "Some of its files are missing or changed; the job's command mends them."
-    if status["stopped_because"]:
-        yield printable(status["stopped_because"])
-    yield from faults(status)
-    if status["bad_files"]:
-        yield f"{counted(len(status['bad_files']), 'input file')} cannot be read:"
-        yield from bad_files(status["bad_files"])
+    yield from problems(status)
     if status["shares"]:
         yield from _shares(status["processes"])
     else:
@@ -51,6 +46,15 @@ def status_lines(status: Summary) -> Iterator[str]:
             )
     if status["processes"]:
         yield printable(f"Log: {status['log']}")
+
+
+def problems(status: Summary) -> Iterator[str]:
+    if status["stopped_because"]:
+        yield printable(status["stopped_because"])
+    if status["bad_files"]:
+        yield f"{counted(len(status['bad_files']), 'input file')} cannot be read:"
+        yield from bad_files(status["bad_files"])
+    yield from faults(status)
 
 
 def faults(summary: Summary) -> Iterator[str]:

@@ -50,10 +50,14 @@ class Activity:
         return run.committed if self._is_of_plan(run) else None
 
     @property
+    def has_absent_shares(self) -> bool:
+        return self.shares is not None and len(self._by_share) < self.shares
+
+    @property
     def is_waiting(self) -> bool:
         """Whether every share that has started has done its work."""
         states = {run.state for run in self._by_share.values()}
-        return states == {heartbeat.WAITING} and len(self._by_share) != self.shares
+        return states == {heartbeat.WAITING} and self.has_absent_shares
 
     @property
     def last_beat(self) -> float:
@@ -91,7 +95,7 @@ class Activity:
             reason = _reason(run)
             if reason:
                 return f"Share {run.share}: {reason}" if self.shares else reason
-        if self.shares and len(self._by_share) == self.shares:
+        if self.shares and not self.has_absent_shares:
             return "Every share has ended, but none finished the output; run any share again."
         return None
 

@@ -77,7 +77,8 @@ class Driver:
         return self.inventory.is_whole(self.plan.manifest)
 
     def compute(self, donors: Sequence[Part]) -> None:
-        logger.info("%d shards are already done", self.tally.shards)
+        if self.tally.shards:
+            logger.info("%d shards are already done", self.tally.shards)
         wanted = self._missing()
         if not wanted:
             return

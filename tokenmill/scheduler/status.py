@@ -22,6 +22,7 @@ from tokenmill.tasks.totals import Totals
 _STOPPED = "stopped"
 _DAMAGED = "damaged"
 _UNFINISHED = "unfinished"  # where neither a heartbeat nor a lock can tell more
+_FEW_PARTS = 2000
 
 
 class BadFile(msgspec.Struct):
@@ -114,8 +115,7 @@ def _unfinished(store: Store, manifest: Manifest | None, runs: Runs) -> Status:
     state = _state(store, activity)
     if manifest is None:
         return _status(store, state, activity, rows_left=0)
-    # A running job may have a million parts, and its processes have counted them already.
-    tally = activity.tally() if state == RUNNING else None
+    tally = _reported_tally(store, activity) if state == RUNNING else None
     if tally:
         done = _estimated(tally)
     elif state == RUNNING and not store.kind and store.succeeded():
@@ -124,6 +124,19 @@ def _unfinished(store: Store, manifest: Manifest | None, runs: Runs) -> Status:
         done = _from_parts(store, manifest, verify=False)
     status = _status(store, state, activity, done.rows_total - done.tally.counts["rows"])
     return _with_job(status, store, manifest, done)
+
+
+def _reported_tally(store: Store, activity: Activity) -> Tally | None:
+    """A running job may have a million parts, and its processes have counted them already.
+
+    But nobody reports the earlier parts of a share that has not started. A few can be opened.
+    """
+    tally = activity.tally()
+    if tally and activity.has_absent_shares and tally.shards <= _FEW_PARTS:
+        parts = sum(len(home.part_locations()) for home in store.all_homes())
+        if tally.shards < parts <= _FEW_PARTS:
+            return None
+    return tally
 
 
 def _state(store: Store, activity: Activity) -> str:

@@ -168,7 +168,7 @@ def _why(error: BaseException) -> str:
     """An unforeseen error's message may hold anything, so only its kind and place are given."""
     if isinstance(error, TokenmillError):
         message = str(error).replace(error.quoted, "...") if error.quoted else str(error)
-        return without_credentials(message)
+        return without_credentials(message).removesuffix(" ...")
     place = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"An unexpected {type(error).__name__} at {place.filename}:{place.lineno}; the job's "
