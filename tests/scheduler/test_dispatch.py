@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from tokenmill import JobError
+from tokenmill import JobError, events
 from tokenmill.progress import Progress
 from tokenmill.scheduler.dispatcher import Dispatcher
 from tokenmill.scheduler.retries import BugError, run_shard
