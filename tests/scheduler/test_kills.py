@@ -77,7 +77,7 @@ class Kills:
         return sorted(self.state.glob("_changes/*"))
 
     def published(self):
-        """What a reader who waits for _SUCCESS finds."""
+        """What a reader finds who waits for _SUCCESS, or None."""
         if not (self.state / "_SUCCESS").exists():
             return None
         return [read(self.output), *map(read, self.lists())]
@@ -93,7 +93,7 @@ def changed_after_a_run(tmp_path, name="out"):
     return kills
 
 
-@pytest.mark.parametrize("name", ["out"])
+@pytest.mark.parametrize("name", ["out", "out.parquet"])
 def test_a_killed_refresh_ends_as_an_undisturbed_one(tmp_path, name):
     kills = changed_after_a_run(tmp_path, name)
     before = kills.published()
@@ -104,14 +104,17 @@ def test_a_killed_refresh_ends_as_an_undisturbed_one(tmp_path, name):
     assert len(after) == 2
 
     for copy in kills.each(10):
-        assert kills.published() in (before, None, after), copy
+        if name == "out":
+            assert kills.published() in (before, None, after), copy
+        else:  # the file is always whole, and its list follows it
+            assert [read(kills.output), *map(read, kills.lists())] in (before, after[:1], after), copy
         summary = kills.embed(refresh=True)
         assert kills.published() == after, copy
         assert summary.rows_computed <= undisturbed.rows_computed, copy
         assert not kills.leftovers(), copy
 
 
-@pytest.mark.parametrize("name", ["out"])
+@pytest.mark.parametrize("name", ["out", "out.parquet"])
 def test_inputs_may_change_again_after_a_kill(tmp_path, name):
     kills = changed_after_a_run(tmp_path, name)
     old_rows = rows_of(kills.output)
