@@ -29,7 +29,7 @@ MOST_ROWS_IN_A_FILE = 600
 SHARES = 3
 MOST_KILLS_OF_A_JOB = 4
 PUBLISHING_SECONDS = 0.03  # about as long as an update leaves OUT without _SUCCESS
-OPTIONS = ["--workers", "0", "--threads", "1", "--shard-rows", "50", "--precision", "high"]
+OPTIONS = ["--workers=0", "--threads=1", "--shard-rows=50", "--precision=high", "--json"]
 
 
 class Corpus:

@@ -3,44 +3,49 @@
 python benchmarks/scale.py DATA WORK
 """
 
+import itertools
 import shutil
 import sys
 import time
-from collections import Counter
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from contenders import tokenmill
 from measuring import MemoryWatch, sentences, verdict
-from tokenmill.io.source.corpus import Piece, Source
 
 from tokenmill.core.arithmetic import ARITHMETIC_VERSION
 from tokenmill.core.checkpoint.model_file import open_model
 from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
+from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.receipt import Receipt
-from tokenmill.io.output.store import Store
+from tokenmill.io.output.store import Store, part_name
 from tokenmill.io.source.inputs import InputFile
 from tokenmill.io.source.reading import Reading
-from tokenmill.io.stored_json import to_json
+from tokenmill.io.source.units import Span
 from tokenmill.job.job import make_job
+from tokenmill.progress import Progress
+from tokenmill.scheduler.computation import Computation, Wanted
 from tokenmill.scheduler.dispatcher import Dispatcher
-from tokenmill.scheduler.plan import Plan, extend_plan
+from tokenmill.scheduler.executor import Executor
+from tokenmill.scheduler.inventory import Inventory, Tally
+from tokenmill.scheduler.plan import Plan, make_units
 from tokenmill.scheduler.ray_private import ray_session
-from tokenmill.scheduler.retries import run_shard
-from tokenmill.scheduler.roles import Staffing
+from tokenmill.scheduler.roles import Role
 from tokenmill.tasks.registry import check_options
-from tokenmill.tasks.totals import Totals
 from tokenmill.workers.calls import Call, ComputeShard, Ping
-from tokenmill.workers.worker import Target
+from tokenmill.workers.worker import Committed, Target, Worker
 
 DATA, WORK = (Path(argument).absolute() for argument in sys.argv[1:3])
 # A tiny model, so that what grows with the corpus is not hidden behind the products.
 MODEL = Path(__file__).parent.parent / "tests/fixtures/tiny/bert"
-SHARDS = 100_000
+FILES = 10_000
+FILE_BYTES = 1 << 30
+SHARDS_IN_A_FILE = 10
+ROWS_IN_A_SHARD = 10_000
 
 
 class Footprint(NamedTuple):
@@ -78,10 +83,16 @@ def growth() -> None:
 
 
 class Idle:
-    def call(self, call: Call) -> Receipt | None:
-        if isinstance(call, ComputeShard):
-            return Receipt(call.shard.identity, {"rows": call.shard.rows, "tokens": 1}, [])
-        return None
+    def call(self, call: Call) -> Committed | None:
+        if not isinstance(call, ComputeShard):
+            return None
+        stream = call.shard.stream
+        number = call.shard.number
+        receipt = Receipt(call.target.identity, stream.unit.id, number, {"rows": ROWS_IN_A_SHARD})
+        if number + 1 < SHARDS_IN_A_FILE:
+            receipt.end = (0, (number + 1) * ROWS_IN_A_SHARD)
+        location = call.target.store.folder / part_name(stream.index, number)
+        return Committed(Part(location, receipt), ROWS_IN_A_SHARD, 1, call.nominal_seconds)
 
 
 class Silent:
@@ -109,31 +120,33 @@ class Silent:
 
 
 def feed(cluster: object, label: str) -> None:
+    class OnCluster(Executor):
+        def _start_workers(self, role: Role) -> Dispatcher:
+            return Dispatcher(cluster, Progress())
+
     options = check_options("embed", {})
-    job, _ = make_job("embed", [open_model(MODEL)], options, Reading("text", input_type="text"))
-    files = {f"/corpus/{n}": InputFile(Location.parse(f"/corpus/{n}"), 0, 0) for n in range(1000)}
-    pieces = [Piece(rows=10_000, tokens=10**6, bytes=10**6)] * 100
-    sources = [Source(name, 0, 0, "", "row groups", pieces=pieces) for name in files]
+    models = [open_model(MODEL)]
+    job, _ = make_job("embed", models, options, Reading("text", input_type="text"))
+    store = Store(Location.parse(WORK / "unwritten"))
+    executor = OnCluster(Worker(job, store, models, 1), options, [], Progress())
+    names = [f"{number}.txt" for number in range(FILES)]
+    files = {name: InputFile(Location.parse(WORK / name), FILE_BYTES, 0) for name in names}
+    plan = Plan(Manifest({}, [], ARITHMETIC_VERSION), files)
+    plan.manifest.units = make_units(job, plan, [Span(name, FILE_BYTES, "") for name in names])
+    target = Target(store, "", "", 1, job.fingerprint(options), "")
+    inventory = Inventory()
+    tally = Tally(plan.manifest)
+
+    def count(committed: Committed) -> None:
+        inventory.add(committed.part)
+        tally.add(committed.part)
 
     began = time.perf_counter()
-    manifest = Manifest({}, [], ARITHMETIC_VERSION, inputs=sources)
-    extend_plan(manifest, job, sources, 10**9 // SHARDS)
-    plan = Plan(manifest, job, files)
-    size = len(to_json(manifest))
-    planned = time.perf_counter()
-
-    store = Store(Location.parse(WORK / "unwritten"))
-    target = Target(store, "", pa.schema({"text": pa.string()}), 1, job.fingerprint(options))
-    works = (run_shard(plan.shard(index), target) for index in range(len(plan)))
-    totals = Totals()
-    for receipt in Dispatcher(cluster, print).run(works, len(plan)):
-        totals.add(Totals(Counter(receipt.counts)))
-    assert totals.counts["rows"] == 10**9
-    rate = SHARDS / (time.perf_counter() - planned)
-    print(
-        f"{label}: planned in {planned - began:.1f} s ({size / 1e6:.1f} MB), {rate:,.0f} "
-        "shards a second"
-    )
+    wanted = [Wanted(stream, itertools.count()) for stream in plan.streams]
+    Computation(executor, True, lambda: target, count).run(wanted)
+    rate = tally.shards / (time.perf_counter() - began)
+    assert tally.counts["rows"] == FILES * SHARDS_IN_A_FILE * ROWS_IN_A_SHARD
+    print(f"{label}: {rate:,.0f} shards a second")
     print(verdict(f"{label}: workers fed with one-minute shards", 60 * rate, 10_000))
 
 
@@ -142,19 +155,16 @@ def dispatch() -> None:
     with ray_session(None, 4):
         import ray
 
-        from tokenmill.scheduler.ray_actors import RayCluster
-
-        class IdleActors(RayCluster):
-            def __init__(self) -> None:
-                self._staffing = Staffing(workers=4, threads=1, gpus=0)
-                self._arrivals = {}
+        class IdleActors(Silent):
+            def capacity(self) -> int:
+                return 4
 
             def spawn(self) -> tuple[object, Future]:
                 actor = ray.remote(enable_task_events=False)(Idle).remote()
                 return actor, actor.call.remote(Ping()).future()
 
-            def continue_start(self, worker: object, reply: object) -> None:
-                pass
+            def submit(self, worker: Any, call: Call) -> Future:
+                return worker.call.remote(call).future()
 
         feed(IdleActors(), "4 Ray actors")
 

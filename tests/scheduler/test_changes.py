@@ -1,22 +1,26 @@
-"""`--refresh` ends as a fresh job does, and its lists of changes keep an index up to date."""
+"""An output's lists of changes keep an index up to date."""
 
 import datetime
 import decimal
 import json
+import re
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from corpora import ChangingCorpus, changes_in, check_by_place, place, rows_of
-from support import BERT, write_lines
+from support import BERT, ROOT, read, write_lines
 
 import tokenmill
 from tokenmill.scheduler.changes import pairing
 from tokenmill.scheduler.changes.pairing import RECORD, Fate, Side, pair_up
 from tokenmill.scheduler.changes.value_hashes import hash_columns
+from tokenmill.tasks.embed.task import EmbedTask
 
 OPTIONS = {"workers": 0, "threads": 1, "precision": "high"}
+MANUAL = ROOT / "docs/refresh.md"
 CHUNKS = {"long": "chunk", "max_tokens": 32}
 
 
@@ -25,7 +29,6 @@ def embed(source, output, **options):
 
 
 def write_rows(path, rows):
-    path.parent.mkdir(exist_ok=True)
     return write_lines(path, map(json.dumps, rows))
 
 
@@ -69,6 +72,123 @@ def test_changes_turn_the_old_rows_into_the_new(tmp_path, monkeypatch, seed, opt
         if "keep" not in options:
             counts = check_by_id(old_rows, changes, rows_of(output))
             assert counts == (summary.rows_added, summary.rows_removed)
+
+
+def test_the_manual_updates_indexes_that_missed_refreshes(tmp_path):
+    manual = {}
+    exec("\n".join(re.findall(r"```python(.*?)```", MANUAL.read_text(), re.DOTALL)), manual)
+    corpus = ChangingCorpus(tmp_path / "in", seed=4)
+    output = tmp_path / "out"
+
+    def indexes():
+        rows = read(output).to_pylist()
+        of_ids = {row["id"]: row["embedding"] for row in rows}
+        return of_ids, {(row["_file"], row["_row"]): row["embedding"] for row in rows}
+
+    seen = embed(corpus.folder, output).revision
+    of_ids, of_places = indexes()
+    for _ in range(3):
+        corpus.change(times=4)
+        embed(corpus.folder, output, refresh=True)
+    assert manual["update_by_id"](of_ids, output, seen) == 4
+    assert manual["update_by_place"](of_places, output, seen) == 4
+    assert (of_ids, of_places) == indexes()
+
+
+def lines_of(path):
+    """Each as its change, and its places before and after."""
+    lines = []
+    for line in changes_in(path):
+        places = [place(line[side])[:2] for side in ("before", "after") if side in line]
+        lines.append((line["change"], *places))
+    return lines
+
+
+def test_equal_rows_keep_their_places_and_a_renamed_file_only_moves(tmp_path):
+    source = tmp_path / "in"
+    source.mkdir()
+    write_lines(source / "a.txt", ["same", "same", "same"])
+    write_lines(source / "b.txt", ["other"])
+    embed(source, tmp_path / "out")
+    write_lines(source / "a.txt", ["new", "same", "same"])
+    (source / "b.txt").rename(source / "c.txt")
+    assert lines_of(embed(source, tmp_path / "out", refresh=True).changes) == [
+        ("removed", ("a.txt", 0)),
+        ("moved", ("b.txt", 0), ("c.txt", 0)),
+        ("added", ("a.txt", 0)),
+    ]
+    again = embed(source, tmp_path / "out", refresh=True)
+    assert (again.revision, again.rows_added, again.changes) == (2, 0, None)
+
+
+def test_an_id_that_becomes_text_is_listed_in_both_types(tmp_path):
+    source = write_rows(tmp_path / "a.jsonl", [{"id": 1, "text": "a"}])
+    embed(source, tmp_path / "out")
+    write_rows(source, [{"id": 1, "text": "a"}, {"id": "x", "text": "b"}])
+    removed, *added = changes_in(embed(source, tmp_path / "out", refresh=True).changes)
+    assert removed["before"]["id"] == 1
+    assert [line["after"]["id"] for line in added] == ["1", "x"]
+
+
+def test_views_nested_in_a_kept_column_are_listed(tmp_path):
+    tags = pa.list_(pa.struct({"name": pa.string_view()}))
+    for name in ("old", "new"):
+        table = pa.table({"text": ["a", "b"], "tags": pa.array([None, [{"name": name}]], tags)})
+        pq.write_table(table, tmp_path / "a.parquet")
+        summary = embed(tmp_path / "a.parquet", tmp_path / "out", refresh=True)
+    removed, added = changes_in(summary.changes)
+    assert removed["before"]["tags"] == [{"name": "old"}]
+    assert added["after"]["tags"] == [{"name": "new"}]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.npy"])
+def test_a_single_file_has_its_lists_beside_it(tmp_path, name):
+    source = write_lines(tmp_path / "a.txt", ["one", "two"])
+    embed(source, tmp_path / name)
+    write_lines(source, ["two", "three"])
+    summary = embed(source, tmp_path / name, refresh=True)
+    assert summary.changes == str(tmp_path / f"{name}.tokenmill/_changes/0000000002.parquet")
+    assert lines_of(summary.changes) == [
+        ("removed", ("a.txt", 0)),
+        ("moved", ("a.txt", 1), ("a.txt", 0)),
+        ("added", ("a.txt", 1)),
+    ]
+
+
+def test_a_revision_that_cannot_be_listed_leaves_a_gap(tmp_path):
+    source = write_lines(tmp_path / "a.txt", ["one", "two"])
+    output = tmp_path / "out"
+    embed(source, output, shard_rows=1)
+    (output / "part-0000000000.parquet").write_bytes(b"damaged")
+    write_lines(source, ["two"])
+    damaged = embed(source, output, refresh=True)
+    assert (damaged.revision, damaged.changes) == (2, None)
+
+    write_lines(source, ["three"])
+    embed(source, output, refresh=True)
+    assert [path.name for path in output.glob("_changes/*")] == ["0000000003.parquet"]
+
+    (output / "_changes/notes.txt").write_text("The user's own.")
+    overwritten = embed(source, output, overwrite=True)
+    assert (overwritten.revision, overwritten.changes) == (4, None)
+    assert [path.name for path in output.glob("_changes/*")] == ["notes.txt"]
+
+
+def test_a_retried_row_is_removed_and_added(tmp_path, monkeypatch):
+    source = write_lines(tmp_path / "a.txt", ["one", "two"])
+    run = EmbedTask.run
+
+    def with_first_vector_spoiled(task, prepared):
+        outputs = run(task, prepared)
+        outputs[0][0] = np.nan
+        return outputs
+
+    with monkeypatch.context() as patch:
+        patch.setattr(EmbedTask, "run", with_first_vector_spoiled)
+        assert embed(source, tmp_path / "out").failed_rows == 1
+    removed, added = changes_in(embed(source, tmp_path / "out", retry_failed=True).changes)
+    assert removed["before"].pop("_error")
+    assert removed["before"] == added["after"]
 
 
 def test_records_are_paired_as_multisets(tmp_path, monkeypatch):

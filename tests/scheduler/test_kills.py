@@ -107,7 +107,9 @@ def test_a_killed_refresh_ends_as_an_undisturbed_one(tmp_path, name):
         if name == "out":
             assert kills.published() in (before, None, after), copy
         else:  # the file is always whole, and its list follows it
-            assert [read(kills.output), *map(read, kills.lists())] in (before, after[:1], after), copy
+            assert [read(kills.output), *map(read, kills.lists())] in (before, after[:1], after), (
+                copy
+            )
         summary = kills.embed(refresh=True)
         assert kills.published() == after, copy
         assert summary.rows_computed <= undisturbed.rows_computed, copy
