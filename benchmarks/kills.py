@@ -230,7 +230,7 @@ def main() -> None:
         trial.corpus.start_again()
         least_killed = min(kinds, key=lambda kind: trial.kills[kind])
         kinds[least_killed]()
-    print(f"{trial.kills.total()} kills, {dict(trial.kills)}")
+        print(f"{trial.kills.total()} kills: {dict(trial.kills)}", flush=True)
     print(f"{trial.kills_in_publishing} of them left an update half published, with no _SUCCESS")
     print("Every job ended with the bits of an undisturbed one: met")
 

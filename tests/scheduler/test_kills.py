@@ -1,4 +1,7 @@
-"""A job may be killed after any of its writes. benchmarks/kills.py does so with real signals."""
+"""A job may be killed after any of its writes. It gets no chance to tidy up, as it does at Ctrl-C.
+
+benchmarks/kills.py does the same with real signals. TOKENMILL_TEST_FAULTS=100 tries every write.
+"""
 
 import os
 import random
@@ -41,18 +44,18 @@ class Kills:
 
         def move_and_copy(location, target):
             move(location, target)
-            self._copy()
+            self._copy_after(target)
 
         def delete_and_copy(location):
             if location.exists():
                 delete(location)
-                self._copy()
+                self._copy_after(location)
 
         @contextmanager
         def commit_and_copy(location, **options):
             with committing(location, **options) as file:
                 yield file
-            self._copy()
+            self._copy_after(location)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Location, "move", move_and_copy)
@@ -60,9 +63,12 @@ class Kills:
             patch.setattr(Location, "committing", commit_and_copy)
             yield
 
-    def _copy(self):
-        copy = self._tmp_path / f"killed-{len(self.copies)}"
-        self.copies.append(shutil.copytree(self.folder, copy))
+    def _copy_after(self, written):
+        """Not the log, which another thread writes."""
+        if "_log" not in written.path.removeprefix(str(self.folder)):
+            copy = self._tmp_path / f"killed-{len(self.copies)}"
+            shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns("_log"))
+            self.copies.append(copy)
 
     def each(self, most):
         """Put some of the copies in the output's place, in turn."""
