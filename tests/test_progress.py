@@ -35,6 +35,20 @@ def test_the_rate_follows_the_last_ten_minutes(monkeypatch):
     assert (progress.figures().total, progress.figures().seconds_left) == (figures.done, 0)
 
 
+def test_a_wait_for_the_first_worker_is_no_part_of_the_rate(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(module, "time", clock)
+    progress = Progress()
+    progress.begin("Computing", 1000)
+    progress.set_workers(0)
+    clock.now += 300
+    progress.set_workers(1)
+    clock.now += 10
+    progress.set_workers(2)
+    progress.advance(50)
+    assert progress.figures().rate == pytest.approx(5)
+
+
 def wait_for(stream, text):
     deadline = time.monotonic() + 30
     while text not in stream.getvalue():

@@ -96,7 +96,11 @@ class Progress:
                 self._marks.popleft()
 
     def set_workers(self, count: int) -> None:
-        self.workers = count
+        with self._lock:
+            if self.workers == 0 and self.done == self._marks[0].done:
+                # A wait for the first worker says nothing of the rate.
+                self._marks = deque([_Mark(time.monotonic(), self.done, self._tokens)])
+            self.workers = count
 
     def note(self, text: str) -> None:
         pass

@@ -31,13 +31,8 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     shown = task_class_of(summary).present(summary)
     yield from _overview(summary, shown)
     yield from _input(summary)
-    pending = summary.get("pending")
-    if pending:
-        yield (
-            f"An unfinished {pending['kind']} has {unfinished.rows_done(pending)}; its command "
-            "resumes it."
-        )
-        yield from unfinished.problems(pending)
+    if "pending" in summary:
+        yield from unfinished.pending_lines(summary["pending"])
     for table in shown.tables:
         yield from _table(table)
     if shown.distribution:

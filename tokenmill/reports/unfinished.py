@@ -34,7 +34,7 @@ def status_lines(status: Summary) -> Iterator[str]:
         yield from _pace(status)
     elif status["state"] == "damaged":
         yield "Some of its files are missing or changed; the job's command mends them."
-    yield from problems(status)
+    yield from _problems(status)
     if status["shares"]:
         yield from _shares(status["processes"])
     else:
@@ -48,7 +48,15 @@ def status_lines(status: Summary) -> Iterator[str]:
         yield printable(f"Log: {status['log']}")
 
 
-def problems(status: Summary) -> Iterator[str]:
+def pending_lines(pending: Summary) -> Iterator[str]:
+    """Of a job that would change a finished one, and is not running."""
+    yield f"An unfinished {pending['kind']} has {_rows_done(pending)}; its command resumes it."
+    yield from _problems(pending)
+    if pending["shares"]:
+        yield from _shares(pending["processes"])
+
+
+def _problems(status: Summary) -> Iterator[str]:
     if status["stopped_because"]:
         yield printable(status["stopped_because"])
     if status["bad_files"]:
@@ -75,7 +83,7 @@ def bad_files(files: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         yield "  and more, which --json lists."
 
 
-def rows_done(status: Summary) -> str:
+def _rows_done(status: Summary) -> str:
     if not status["rows_total"]:
         return f"{status['rows']:,} rows"
     about = "about " if status["total_is_estimate"] else ""
@@ -96,7 +104,7 @@ def _headline(status: Summary) -> str:
         state += f" ({status['kind']})"
     if not status["task"]:
         return f"{state}: nothing is planned yet."
-    return f"{state}: {rows_done(status)} are done, in {counted(status['shards_done'], 'part')}."
+    return f"{state}: {_rows_done(status)} are done, in {counted(status['shards_done'], 'part')}."
 
 
 def _pace(status: Summary) -> Iterator[str]:

@@ -194,6 +194,7 @@ class Executor(ExitStack):
 
     def _start_workers(self, role: Role) -> Dispatcher:
         """In place of any that have another role."""
+        self.progress.set_workers(0)
         if not self._has_ray:
             self._start_ray()
             self._has_ray = True

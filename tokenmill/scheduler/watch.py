@@ -23,7 +23,7 @@ from tokenmill.scheduler.heartbeat import Committed, Heartbeat
 from tokenmill.scheduler.inventory import Tally
 from tokenmill.version import __version__
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)  # for what the job's own log cannot hold
 
 _TICK_SECONDS = 1.0  # so most refusals come before anything is written
 _SHARES_AT_FULL_RATE = 100  # more beat less often, so that the load on storage stops growing
@@ -160,7 +160,7 @@ def watching(
 def _never_failing() -> Iterator[None]:
     try:
         yield
-    except (OSError, TokenmillError) as error:
+    except Exception as error:  # the next beat tries again
         logger.info("Cannot write the job's log: %s", without_credentials(reason_of(error)))
 
 
