@@ -121,3 +121,25 @@ def test_shares_that_run_at_once(tmp_path):
 def test_a_wrong_share_is_refused(tmp_path, options):
     with pytest.raises(RequestError, match="--array"):
         tokenmill.embed(ROWS, BERT, tmp_path, **options)
+
+
+def test_shares_of_an_earlier_plan_do_not_leave_much_to_one(
+    tmp_path, monkeypatch, a_unit_for_each_file
+):
+    monkeypatch.setattr("tokenmill.scheduler.array._SECONDS_LEFT_TO_ONE_SHARE", 0)
+    corpus = write_rows(tmp_path / "corpus/0.jsonl", ROWS[:10]).parent
+    out = tmp_path / "out"
+    for index in (1, 2):
+        share(corpus, out, index)
+    write_rows(corpus / "1.jsonl", ROWS)
+    summaries = [share(corpus, out, index) for index in range(3)]
+    assert (summaries[0].state, summaries[0].shares_ended) == ("waiting", 1)
+    assert read(out) == tokenmill.embed(corpus, BERT).table
+
+
+def test_shares_mend_a_missing_part(tmp_path, corpus):
+    out = tmp_path / "out"
+    table = tokenmill.embed(corpus, BERT, out, shard_rows=5).table
+    (out / "part-0000000009.parquet").unlink()
+    assert sum(share(corpus, out, index).rows_computed for index in range(3)) == 5
+    assert (read(out), (out / "_SUCCESS").exists()) == (table, True)

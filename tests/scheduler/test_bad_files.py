@@ -1,6 +1,7 @@
 """A bad file stops no other, and is taken up when it is mended or excluded."""
 
 import errno
+import gzip
 
 import pytest
 from support import BERT, LLAMA, cli, read, texts, write_rows
@@ -125,3 +126,17 @@ def test_a_joined_corpus_cannot_go_round_one(corpus):
     cut(corpus / "b.jsonl.gz")
     with pytest.raises(RequestError, match=r"b\.jsonl\.gz"):
         tokenmill.perplexity(corpus, LLAMA, protocol="hf", context=32)
+
+
+def test_rows_that_a_corrupt_file_garbles_do_not_stop_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.io.source.formats.decoding.PIECE_ROWS", 500)
+    lines = ['{"text": "fig"}', *[f"garbled {'x' * 2000}"] * 4000]
+    data = bytearray(gzip.compress("\n".join(lines).encode()))
+    data[-6] ^= 1  # in its checksum
+    write_rows(tmp_path / "in/b.jsonl", ROWS)
+    (tmp_path / "in/a.jsonl.gz").write_bytes(data)
+    arguments = (tmp_path / "in", BERT, tmp_path / "out")
+    with pytest.raises(JobError, match=r"1 input file is bad.*a\.jsonl\.gz"):
+        tokenmill.embed(*arguments, shard_rows=500)
+    summary = tokenmill.embed(*arguments, exclude="a.jsonl.gz")
+    assert (summary.rows, summary.rows_computed) == (90, 0)

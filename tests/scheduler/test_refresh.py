@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from stops import stopped
 from support import BERT, LLAMA, TINY, parts_of, read, texts, write_rows
 
 import tokenmill
-from tokenmill import RequestError
+from tokenmill import JobError, RequestError
 from tokenmill.io.output import donor_index
 from tokenmill.io.output.store import Store
+from tokenmill.scheduler import publish
+from tokenmill.scheduler.driver import Driver
 from tokenmill.tasks.embed.task import EmbedTask
 from tokenmill.workers import part, reuse
 
@@ -234,3 +237,73 @@ def test_failed_rows_are_tried_again_only_when_asked(out, monkeypatch, computed,
 def test_they_need_an_output(options):
     with pytest.raises(RequestError, match="stored output"):
         tokenmill.embed(ROWS, BERT, **options)
+
+
+@pytest.mark.parametrize("refresh", [None, True])
+def test_a_part_of_a_twin_with_other_rows_is_never_taken(
+    tmp_path, out, monkeypatch, a_unit_for_each_file, refresh
+):
+    for folder, text in (("v1", "good day"), ("v2", "evil eye")):
+        write_rows(tmp_path / folder / "a.jsonl", ["fig"])
+        write_rows(tmp_path / folder / "b.jsonl", [text])
+    write_rows(tmp_path / "v2/c.jsonl", ["owl"])
+    for folder in ("v1", "v2"):
+        job = partial(tokenmill.embed, tmp_path / folder, BERT, out, refresh=refresh)
+        assert stopped(monkeypatch, job, [(Store, "commit_part")], 2)
+    table = tokenmill.embed(tmp_path / "v1", BERT, out, refresh=refresh).table
+    assert table["text"].to_pylist() == ["fig", "good day"]
+
+
+def test_the_inputs_change_again_while_a_new_column_is_half_published(
+    corpus, out, monkeypatch, a_unit_for_each_file
+):
+    job = partial(tokenmill.embed, corpus, BERT, out, refresh=True)
+    job()
+    write_rows(corpus / "0.jsonl", [{"text": "new", "id": 1}])
+    assert stopped(monkeypatch, job, [(publish, "_while_owner")], 1)
+    write_rows(corpus / "a.jsonl", ROWS[:19])
+    summary = job()
+    assert (summary.rows_added, summary.rows_removed) == (0, 1)
+    assert summary.table == tokenmill.embed(corpus, BERT).table
+
+
+def test_a_driver_that_is_overtaken_as_it_publishes_deletes_nothing(corpus, out, monkeypatch):
+    job = partial(tokenmill.embed, corpus, BERT, out, refresh=True, shard_rows=7)
+    job()
+    write_rows(corpus / "a.jsonl", ROWS[:10])
+    replace_manifest = publish._replace_manifest
+
+    def overtaken(*arguments):
+        replace_manifest(*arguments)
+        monkeypatch.setattr(publish, "_replace_manifest", replace_manifest)
+        job()
+
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # as on an object store
+    monkeypatch.setattr(publish, "_replace_manifest", overtaken)
+    with pytest.raises(JobError, match="taken over"):
+        job()
+    assert read(out) == tokenmill.embed(corpus, BERT).table
+
+
+def test_an_overwrite_of_a_stopped_job_has_a_fresh_jobs_order(corpus, out, monkeypatch):
+    job = partial(tokenmill.embed, corpus, BERT, out, shard_rows=10)
+    assert stopped(monkeypatch, job, [(Store, "commit_part")], 3)
+    write_rows(corpus / "0.jsonl", ["first"])
+    assert job(overwrite=True).table["text"].to_pylist() == ["first", *ROWS]
+
+
+def test_a_plain_run_publishes_a_stopped_retry_as_a_revision(out, monkeypatch):
+    prepare = EmbedTask.prepare
+
+    def exhausting(task, rows):
+        if ROWS[1] in list(rows.values):
+            raise MemoryError
+        return prepare(task, rows)
+
+    job = partial(tokenmill.embed, ROWS[:4], BERT, out)
+    with monkeypatch.context() as patch:
+        patch.setattr(EmbedTask, "prepare", exhausting)
+        assert job().failed_rows == 1
+    assert stopped(monkeypatch, partial(job, retry_failed=True), [(Driver, "check_whole")], 1)
+    summary = job()
+    assert (summary.failed_rows, summary.revision, summary.rows_added) == (0, 2, 1)

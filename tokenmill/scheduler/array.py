@@ -10,14 +10,17 @@ import msgspec
 from tokenmill.errors import TakenOverError
 from tokenmill.events import EventLogger
 from tokenmill.io.output import lock
-from tokenmill.scheduler import failures, shares
+from tokenmill.scheduler import failures
 from tokenmill.scheduler.attempt import Attempt, Outcome
 from tokenmill.scheduler.driver import Driver
 from tokenmill.scheduler.heartbeat import WAITING
+from tokenmill.scheduler.inventory import Inventory
+from tokenmill.scheduler.shares import Marks, is_chosen_to_finish
 
 logger = EventLogger(__name__)
 
 _TAKEOVERS_ALLOWED = 3
+_SECONDS_LEFT_TO_ONE_SHARE = 600  # nominal, on one core
 
 
 class ShareSummary(msgspec.Struct):
@@ -34,15 +37,16 @@ class ShareSummary(msgspec.Struct):
 
 def run_share(attempt: Attempt, array: tuple[int, int]) -> dict[str, Any]:
     store = attempt.store
-    index, count = array
+    count = array[1]
+    marks = Marks(store, array)
     with lock.locked_with_other_shares(store.folder):
         summary, driver = _compute_share(replace(attempt, array=array))
         if summary:
             return summary
         assert driver
-        shares.mark_ended(store, index, count)
-    if shares.count_ended(store, count) == count:
-        summary = _finish(replace(attempt, own_share=driver), count)
+        marks.end(driver.plan.manifest)
+    if _is_last(driver, marks, count):
+        summary = _finish(replace(attempt, own_share=driver), marks, count)
         if summary:
             return summary
     if driver.tally.bad_files:
@@ -62,15 +66,28 @@ def _compute_share(attempt: Attempt) -> Outcome:
     return attempt.run()
 
 
-def _finish(attempt: Attempt, count: int) -> dict[str, Any] | None:
+def _is_last(driver: Driver, marks: Marks, count: int) -> bool:
+    """Shares that ended before the inputs changed count only if little is left to do."""
+    manifest = driver.plan.manifest
+    if marks.count() < count:
+        return False
+    if marks.count(manifest) == count:
+        return True
+    inventory = Inventory.of(driver.store, manifest.identity, verify=False)
+    seconds_left = driver.plan.seconds_left(driver.job, inventory.sizes_done())
+    seconds_of_share = driver.plan.seconds_left(driver.job, {}) / count
+    return seconds_left <= max(seconds_of_share, _SECONDS_LEFT_TO_ONE_SHARE)
+
+
+def _finish(attempt: Attempt, marks: Marks, count: int) -> dict[str, Any] | None:
     """As a plain run, which also computes whatever a share has left. None if another does it."""
     store = attempt.store
     attempt.progress.begin("Waiting for shares that run a second time")
     with lock.locked_when_free(store.folder):
-        ended = shares.count_ended(store, count)
+        ended = marks.count()
         if not ended:
             return store.read_summary()
-        if ended == count and shares.is_chosen_to_finish(store):
+        if ended == count and is_chosen_to_finish(store):
             with suppress(TakenOverError):
                 return attempt.run().summary
         return None
@@ -82,7 +99,7 @@ def _waiting(attempt: Attempt, driver: Driver, array: tuple[int, int]) -> dict[s
         state=WAITING,
         share=index,
         shares=count,
-        shares_ended=shares.count_ended(attempt.store, count),
+        shares_ended=Marks(attempt.store, array).count(driver.plan.manifest),
         rows=driver.tally.counts["rows"],
         rows_computed=driver.rows_computed,
         tokens=driver.tally.counts["tokens"],

@@ -27,7 +27,7 @@ from tokenmill.scheduler.finish import Finisher
 from tokenmill.scheduler.inventory import Inventory
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
-from tokenmill.scheduler.shares import Share, mark_begun
+from tokenmill.scheduler.shares import Marks, Share
 from tokenmill.scheduler.watch import Watch
 from tokenmill.workers.worker import Worker
 
@@ -102,7 +102,7 @@ class Attempt:
             plan = self._plan(planner, start)
             finisher = Finisher(planner, plan, self.started)
             if start.earlier and not start.replaces and not start.is_changed_by(plan):
-                summary = self._of_finished_output(finisher)
+                summary = self._of_finished_output(finisher, plan.manifest)
                 if summary:
                     return Outcome(summary)
             return self._compute(planner, plan, start, finisher)
@@ -116,7 +116,7 @@ class Attempt:
             plan.manifest.revision = start.revision
         elif resume.needs_upgrade(earlier):
             plan = plan_upgrade(earlier, planner)
-        elif self.request.options.refresh or start.replaces:
+        elif planner.takes_inputs_as_they_are:
             plan = planner.refreshed(self._with_pending_shard_rows(earlier))
         else:
             earlier = self._with_pending_shard_rows(earlier)
@@ -133,17 +133,19 @@ class Attempt:
             return earlier
         return msgspec.structs.replace(earlier, shard_rows=planned.shard_rows)
 
-    def _of_finished_output(self, finisher: Finisher) -> dict[str, Any] | None:
+    def _of_finished_output(self, finisher: Finisher, manifest: Manifest) -> dict[str, Any] | None:
         """Its summary again. Only a plain run on a folder goes on, to check the parts."""
         store = self.store
         record = store.finished_file()
         stored = record.summary if record else None
         if self.array and not store.single_file and store.succeeded():
-            stored = store.read_summary()
+            has_all_parts = len(store.part_locations()) == manifest.part_count
+            stored = store.read_summary() if has_all_parts else None
         if stored is None or (self.request.options.retry_failed and stored["failed_rows"]):
             return None
         if record and not self.array:
             return finisher.finish_file_again(record)
+        store.write_manifest(manifest)  # so that inputs with new dates are not checked again
         return finisher.repeat(stored)
 
     # Computing
@@ -154,6 +156,7 @@ class Attempt:
         share = Share(*self.array, manifest) if self.array else None
         inventory = self._inventory(planner, plan, start, share)
         is_retry = bool(options.retry_failed) and self._forget_parts_with_failures(inventory)
+        is_retry = is_retry or self._has_retried_parts(inventory)
         is_changed = is_retry or start.is_changed_by(plan)
         updated = start.earlier if is_changed and not start.replaces else None
 
@@ -162,7 +165,7 @@ class Attempt:
             store = store.pending(OVERWRITE)
         elif updated:
             store = store.pending(UPDATE)
-        elif not share and not inventory.is_whole(manifest):
+        elif manifest.is_published and not inventory.is_whole(manifest):
             store.mark_unfinished()
         owner = self._take_over(manifest)
         if is_changed or manifest != start.earlier:
@@ -183,7 +186,7 @@ class Attempt:
         driver.check_whole()
         # A finished job stays finished under whatever limit it was given.
         if not was_finished or options.max_errors is not None:
-            driver.check_errors(is_exact=True)
+            driver.check_errors()
         driver.unify_schemas()
         if is_changed or not manifest.is_published:
             manifest.revision += 1
@@ -198,7 +201,7 @@ class Attempt:
         owner = secrets.token_hex(16)
         if self.array:
             owner = digest([manifest.identity, "shares"])
-            mark_begun(self.store, *self.array)
+            Marks(self.store, self.array).begin()
         self.store.take_over(owner)
         return owner
 
@@ -227,6 +230,15 @@ class Attempt:
                 has_failures = True
                 inventory.unit(part.receipt.unit).forget(part)
         return has_failures
+
+    def _has_retried_parts(self, inventory: Inventory) -> bool:
+        """Whether a stopped --retry-failed has mended rows of a finished output."""
+        for part in inventory.all_parts:
+            receipt = part.receipt
+            newest = inventory.unit(receipt.unit).parts.get(receipt.number)
+            if newest and newest.receipt.failed_rows < receipt.failed_rows:
+                return self.store.succeeded()
+        return False
 
     def _donors(self, inventory: Inventory, manifest: Manifest) -> list[Part]:
         """Parts that the plan has no place for and, in a refresh, all the others too."""

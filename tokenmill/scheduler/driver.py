@@ -10,7 +10,9 @@ from tokenmill.events import EventLogger
 from tokenmill.io.output.donor_index import write_donor_index
 from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.store import UPDATE, Store
+from tokenmill.io.source.inputs import kind_of
 from tokenmill.io.source.reading import match_column
+from tokenmill.io.source.stream import BadFile, read_stream
 from tokenmill.io.stored_schema import decode_schema
 from tokenmill.job.fingerprint import with_defaults
 from tokenmill.job.stored import first_device
@@ -18,7 +20,7 @@ from tokenmill.scheduler import failures
 from tokenmill.scheduler.computation import Computation, Wanted
 from tokenmill.scheduler.found_columns import FoundColumns
 from tokenmill.scheduler.inventory import Inventory, Tally
-from tokenmill.scheduler.plan import Plan, nominal_seconds
+from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.shares import Share
 from tokenmill.workers.kept import kept_schema
@@ -82,9 +84,9 @@ class Driver:
         wanted = self._missing()
         if not wanted:
             return
-        self.check_errors(is_exact=False)
+        self._stop_if_too_many_fail()
         self._note_other_device()
-        seconds = self._nominal_seconds(wanted)
+        seconds = self.plan.seconds_left(self.job, self.inventory.sizes_done())
         if donors:
             self._index(donors, with_failed_rows=not self.options.retry_failed)
             seconds *= _COST_OF_REUSE
@@ -95,7 +97,7 @@ class Driver:
             if on_ray:  # the local worker reports as it goes
                 self.progress.advance(committed.part.receipt.rows, committed.tokens_computed)
             self._estimate_total()
-            self.check_errors(is_exact=False)
+            self._stop_if_too_many_fail()
 
         self.progress.begin("Computing", done=self.tally.counts["rows"])
         self._estimate_total()
@@ -125,15 +127,6 @@ class Driver:
             if first is not None:
                 wanted.append(Wanted(stream, itertools.chain([first], numbers)))
         return wanted
-
-    def _nominal_seconds(self, wanted: Sequence[Wanted]) -> float:
-        seconds = 0.0
-        for stream, _ in wanted:
-            unit = stream.unit
-            parts = self.inventory.unit(unit.id).parts.values()
-            fraction_done = sum(part.receipt.size for part in parts) / max(1, unit.size)
-            seconds += (1 - fraction_done) * nominal_seconds(self.job, unit.spans, stream.limit)
-        return seconds
 
     def _index(self, donors: Sequence[Part], with_failed_rows: bool) -> None:
         self.progress.begin("Indexing earlier results")
@@ -185,9 +178,26 @@ class Driver:
                 f"goes on with {self.job.device} at {precision}."
             )
 
-    def check_errors(self, is_exact: bool) -> None:
-        """`is_exact` says that all rows have been read."""
-        failures.check_failed_rows(self.tally, self.parts, self.options, is_exact)
+    def _stop_if_too_many_fail(self) -> None:
+        while failures.must_be_too_many(self.tally, self.options):
+            by_failures = [unit for unit, _ in self.tally.failed_by_unit.most_common()]
+            worst = next(unit for unit in by_failures if unit not in self.tally.bad_units)
+            if not self._turns_out_bad(worst):
+                rows = self.tally.estimated_rows or 0
+                raise failures.too_many_of(self.tally, rows, self.parts(), self.options)
+            self.tally.bad_units.add(worst)
+
+    def _turns_out_bad(self, unit_id: str) -> bool:
+        """A corrupt compressed file gives garbled rows long before its checksum says so."""
+        (stream,) = [stream for stream in self.plan.streams if stream.unit.id == unit_id]
+        is_compressed = any(kind_of(span.name)[1] for span in stream.unit.spans)
+        if not is_compressed or self.inventory.unit(unit_id).is_whole:
+            return False
+        self.progress.note(f"Many rows of {stream} fail; reading on to see whether it is corrupt.")
+        return any(isinstance(item, BadFile) for item in read_stream(stream, self.job.reading))
+
+    def check_errors(self) -> None:
+        failures.check_failed_rows(self.tally, self.parts(), self.options)
 
     def check_whole(self) -> None:
         if self.tally.bad_files:
@@ -218,7 +228,7 @@ class Driver:
         """
         kept = self._kept_schema()
         self._prefer_parts_with(kept)
-        unfit = [part for part in self.parts() if not _has_schema(part, kept)]
+        unfit = [part for part in self.parts() if not part.receipt.keeps(kept)]
         if not unfit:
             return
         numbers: dict[str, list[int]] = {}
@@ -243,16 +253,12 @@ class Driver:
         computation.run(wanted)
         self.tally.bad_files |= computation.bad_files
         self.check_whole()
-        if not all(_has_schema(part, kept) for part in self.parts()):
+        if not all(part.receipt.keeps(kept) for part in self.parts()):
             raise failures.read_differently()
 
     def _prefer_parts_with(self, kept: pa.Schema) -> None:
         """A run that was stopped may have written some again already."""
         pending = self.store.pending(UPDATE).home
         for part in self.inventory.all_parts:
-            if part.location.parent == pending and _has_schema(part, kept):
+            if part.location.parent == pending and part.receipt.keeps(kept):
                 self.inventory.unit(part.receipt.unit).add(part)
-
-
-def _has_schema(part: Part, kept: pa.Schema) -> bool:
-    return bool(decode_schema(part.receipt.kept).equals(kept))

@@ -1,6 +1,6 @@
 """The errors that end a job whose rows or files have failed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import pyarrow.compute as pc
 
@@ -41,19 +41,24 @@ def too_many_errors(failed: int, rows: int, options: Options, detail: str) -> Jo
     )
 
 
-def check_failed_rows(
-    tally: Tally, parts: Callable[[], Sequence[Part]], options: Options, is_exact: bool
-) -> None:
-    """A bad file's rows may have failed too, and must not stop the other files."""
+def must_be_too_many(tally: Tally, options: Options) -> bool:
+    """Of the failed rows of a job that is not all read. A bad file's must not stop the others."""
+    most_rows = max(_MARGIN_ON_ROWS * (tally.estimated_rows or 0), _FEWEST_ROWS_ASSUMED)
+    return tally.failed_in_good_units > options.allowed_errors(most_rows)
+
+
+def too_many_of(tally: Tally, rows: int, parts: Sequence[Part], options: Options) -> JobError:
+    first = _first_error([part for part in parts if part.receipt.unit not in tally.bad_units])
+    return too_many_errors(tally.failed_in_good_units, rows, options, first).quoting(first)
+
+
+def check_failed_rows(tally: Tally, parts: Sequence[Part], options: Options) -> None:
+    """Once all rows have been read."""
     rows = tally.counts["rows"]
-    failed = tally.counts["failed_rows"] - tally.counts["null_rows"] - tally.failed_beside_bad_files
-    estimate = rows if is_exact else tally.estimated_rows or 0
-    most_rows = rows if is_exact else max(_MARGIN_ON_ROWS * estimate, _FEWEST_ROWS_ASSUMED)
-    if failed > options.allowed_errors(most_rows):
-        first = _first_error(parts())
-        raise too_many_errors(failed, estimate, options, first).quoting(first)
-    if is_exact and rows and tally.counts["failed_rows"] == rows:
-        first = _first_error(parts())
+    if tally.failed_in_good_units > options.allowed_errors(rows):
+        raise too_many_of(tally, rows, parts, options)
+    if rows and tally.counts["failed_rows"] == rows:
+        first = _first_error(parts)
         raise JobError(f"No row could be computed ({first}).").quoting(first)
 
 

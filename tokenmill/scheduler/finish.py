@@ -39,7 +39,8 @@ class Finisher:
         self._write_report(self._with_run(summary, driver.tokens_per_second))
 
         store.check_owner(driver.target.owner)
-        store.take_over(secrets.token_hex(16))  # a worker that was given up may yet wake
+        owner = secrets.token_hex(16)  # a new one, since a worker that was given up may yet wake
+        store.take_over(owner)
         publish.record_parts(manifest, driver.parts())
         if store.single_file:
             driver.progress.begin(f"Writing {printable(store.output.base_name)}")
@@ -48,7 +49,7 @@ class Finisher:
         if store.single_file:
             publish.publish_file(store, manifest, summary)
         else:
-            publish.publish_folder(store, manifest, driver.parts(), summary)
+            publish.publish_folder(store, manifest, driver.parts(), summary, owner)
         logger.info("Finished %d rows in %.1f s", summary["rows"], summary["seconds"])
         return summary
 

@@ -1,6 +1,7 @@
 """The parts of a job that its output holds, wherever they lie."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -124,6 +125,14 @@ class Inventory:
     def is_whole(self, manifest: Manifest) -> bool:
         return all(self.unit(unit.id).is_whole for unit in manifest.units)
 
+    def sizes_done(self) -> dict[str, float]:
+        """The bytes of input that each unit's parts cover. A whole one's cover any number."""
+        sizes: dict[str, float] = {}
+        for unit_id, unit in self._units.items():
+            size = sum(part.receipt.size for part in unit.parts.values())
+            sizes[unit_id] = math.inf if unit.is_whole else size
+        return sizes
+
     def bad_files(self) -> set[str]:
         return {name for part in self.all_parts for name in part.receipt.bad_files}
 
@@ -135,7 +144,8 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.shards = 0
         self.bad_files: dict[str, str] = {}  # the reason, by name
-        self.failed_beside_bad_files = 0  # rows, in the parts that have met one
+        self.failed_by_unit: Counter[str] = Counter()  # nulls aside
+        self.bad_units: set[str] = set()  # whose failed rows may be a bad file's doing
         self._limit = manifest.limit
         self._total_size = sum(unit.size for unit in manifest.units)
         self.size = 0  # of the input that the parts cover
@@ -147,9 +157,17 @@ class Tally:
         self.counts.update(_held(receipt.counts))
         self.shards += 1
         self.bad_files |= receipt.bad_files
+        failed = receipt.failed_rows - receipt.counts.get("null_rows", 0)
+        if failed:
+            self.failed_by_unit[receipt.unit] += failed
         if receipt.bad_files:
-            self.failed_beside_bad_files += receipt.failed_rows - receipt.counts.get("null_rows", 0)
+            self.bad_units.add(receipt.unit)
         self.size += receipt.size
+
+    @property
+    def failed_in_good_units(self) -> int:
+        failed = self.counts["failed_rows"] - self.counts["null_rows"]
+        return failed - sum(self.failed_by_unit[unit] for unit in self.bad_units)
 
     @property
     def estimated_rows(self) -> int | None:

@@ -43,6 +43,14 @@ class Plan:
     def streams(self) -> list[Stream]:
         return [self.stream_of(unit, index) for index, unit in enumerate(self.manifest.units)]
 
+    def seconds_left(self, job: Job, sizes_done: Mapping[str, float]) -> float:
+        """Nominal ones. `sizes_done` has the bytes that parts cover, by each unit's id."""
+        seconds = 0.0
+        for unit in self.manifest.units:
+            fraction_left = 1 - min(1, sizes_done.get(unit.id, 0) / max(1, unit.size))
+            seconds += fraction_left * nominal_seconds(job, unit.spans, self.manifest.limit)
+        return seconds
+
     def stream_of(self, unit: Unit, index: int = 0) -> Stream:
         files = tuple(self.files[span.name] for span in unit.spans)
         return Stream(unit, index, files, self.manifest.limit)
@@ -90,9 +98,12 @@ def make_units(job: Job, plan: Plan, spans: Sequence[Span], is_at_start: bool = 
     units: list[Unit] = []
     for pack in packs:
         size = usual_size if units else first_size
-        unit_id = digest([manifest.identity, manifest.keep, pack, size])
-        units.append(Unit(unit_id, tuple(pack), size))
+        units.append(new_unit(manifest, pack, size))
     return units
+
+
+def new_unit(manifest: Manifest, spans: Sequence[Span], size: ShardSize) -> Unit:
+    return Unit(digest([manifest.identity, manifest.keep, spans, size]), tuple(spans), size)
 
 
 def _shard_seconds(job: Job, job_seconds: float) -> float:

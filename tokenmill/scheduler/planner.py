@@ -22,7 +22,7 @@ from tokenmill.progress import Progress
 from tokenmill.scheduler import resume
 from tokenmill.scheduler.executor import Executor
 from tokenmill.scheduler.inventory import Inventory
-from tokenmill.scheduler.plan import Plan, make_units
+from tokenmill.scheduler.plan import Plan, make_units, new_unit
 from tokenmill.scheduler.retries import keyed, retried, seconds_to_reach_end
 from tokenmill.scheduler.roles import Role
 from tokenmill.tasks.base import SAMPLE_ROWS
@@ -45,6 +45,11 @@ class Planner:
         self.job = executor.local.job
         self.store = executor.local.store
         self._inventories: dict[str, Inventory] = {}
+
+    @property
+    def takes_inputs_as_they_are(self) -> bool:
+        """Or else an earlier plan's files must be as they were, and keep their names and order."""
+        return bool(self.options.refresh or self.options.overwrite)
 
     def inventory(self, manifest: Manifest) -> Inventory:
         """Taken once, when it is first needed, since that reads every byte of the parts."""
@@ -147,7 +152,7 @@ class Planner:
             kept = [now[name] for name in before if name in now]
             plan.manifest.units = make_units(self.job, plan, kept + added)
             return plan
-        units = self._with_mended_files(plan, earlier.units, now, mended)
+        units = self._with_mended_files(plan, earlier, now, mended)
         if added:
             units += make_units(self.job, plan, added, is_at_start=False)
         plan.manifest.units = units
@@ -168,8 +173,9 @@ class Planner:
         spans = tuple(now[name] for name in dict.fromkeys(names))
         today = Unit(unit.id, spans, unit.shard_size)
         plan.manifest.units = [today]
-        is_finished = earlier.is_published or self.inventory(earlier).is_whole(earlier)
-        return is_finished and self._give_same_shards([today], plan, earlier) == {today}
+        if not self._is_whole(unit, earlier):
+            return False
+        return today in self._give_same_shards([today], plan, earlier)
 
     def _refuse_edits(
         self,
@@ -198,15 +204,18 @@ class Planner:
                 raise resume.changed_inputs(f"its input {which} has been edited")
 
     def _with_mended_files(
-        self, plan: Plan, earlier: Sequence[Unit], now: Mapping[str, Span], mended: set[str]
+        self, plan: Plan, earlier: Manifest, now: Mapping[str, Span], mended: set[str]
     ) -> list[Unit]:
         """A unit with a bad file that has been mended, or has gone, is planned again."""
         units: list[Unit] = []
         placed: set[str] = set()  # a huge file has several units
-        for unit in earlier:
+        for unit in earlier.units:
             names = [span.name for span in unit.spans]
             if mended.isdisjoint(names):
-                units.append(_restamped(unit, now))
+                today = _restamped(unit, now)
+                if today != unit and not self._is_whole(unit, earlier):
+                    today = new_unit(earlier, today.spans, unit.shard_size)
+                units.append(today)
                 continue
             spans = [now[name] for name in names if name in now and name not in placed]
             placed.update(names)
@@ -230,9 +239,16 @@ class Planner:
     def _unchanged(self, twins: Mapping[Unit, Unit], plan: Plan, earlier: Manifest) -> set[Unit]:
         """Of today's units, each given with the earlier one that has the same files and sizes."""
         untouched = {unit for unit, twin in twins.items() if unit.spans == twin.spans}
-        touched = {_with_id(unit, twins[unit].id): unit for unit in twins if unit not in untouched}
+        touched = {}
+        for unit, twin in twins.items():
+            if unit not in untouched and self._is_whole(twin, earlier):
+                touched[_with_id(unit, twin.id)] = unit
         same = self._give_same_shards(list(touched), plan, earlier)
         return untouched | {touched[unit] for unit in same}
+
+    def _is_whole(self, unit: Unit, earlier: Manifest) -> bool:
+        """Only then can all its content be checked, and its id pass to files with other dates."""
+        return unit.id in earlier.parts or self.inventory(earlier).unit(unit.id).is_whole
 
     def _give_same_shards(self, units: Sequence[Unit], plan: Plan, earlier: Manifest) -> set[Unit]:
         """Those that still give the shards that parts with their id were made from."""

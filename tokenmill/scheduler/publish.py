@@ -5,8 +5,8 @@ again. The dead parts go before a new one comes, and so a reader never sees both
 """
 
 import secrets
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
@@ -14,21 +14,28 @@ from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.store import OVERWRITE, UPDATE, Store, part_name
 from tokenmill.scheduler.changes import history
 
+T = TypeVar("T")
+
 
 class _Move(NamedTuple):
     source: Location
     target: Location
 
+    def do(self) -> None:
+        self.source.move(self.target)
+
 
 def record_parts(manifest: Manifest, parts: Sequence[Part]) -> None:
+    manifest.kept = parts[0].receipt.kept
     manifest.parts = {}
     for part in parts:
         manifest.parts.setdefault(part.receipt.unit, []).append(part.receipt.content_hash)
 
 
 def publish_folder(
-    store: Store, manifest: Manifest, parts: Sequence[Part], summary: dict[str, Any]
+    store: Store, manifest: Manifest, parts: Sequence[Part], summary: dict[str, Any], owner: str
 ) -> None:
+    """Where there is no lock, a later driver may overtake this one at any step."""
     main = store.main
     live = {part.location for part in parts}
     dead = [location for location in main.part_locations() if location not in live]
@@ -36,8 +43,11 @@ def publish_folder(
     if dead or moves or store.kind:
         main.mark_unfinished()
     _replace_manifest(store, manifest)
-    main.delete_all(dead)
-    _move_all(main, _out_of_the_way(main, moves))
+    _while_owner(main, owner, Location.delete, dead)
+    aside, moves = _out_of_the_way(main, moves)
+    _while_owner(main, owner, _Move.do, aside)
+    _while_owner(main, owner, _Move.do, moves)
+    main.check_owner(owner)
     history.publish_lists(main, manifest.revision)
     _remove_pending(main, manifest)
     main.remove_scratch()
@@ -78,8 +88,8 @@ def _moves(main: Store, manifest: Manifest, parts: Sequence[Part]) -> list[_Move
     return moves
 
 
-def _out_of_the_way(main: Store, moves: Sequence[_Move]) -> list[_Move]:
-    """Move aside each part that has another's name, and give the moves that are then left."""
+def _out_of_the_way(main: Store, moves: Sequence[_Move]) -> tuple[list[_Move], list[_Move]]:
+    """Moves that put aside each part that has another's name, and the moves that are then left."""
     targets = {move.target for move in moves}
     pending = main.pending(UPDATE)
     label = secrets.token_hex(16)
@@ -91,12 +101,15 @@ def _out_of_the_way(main: Store, moves: Sequence[_Move]) -> list[_Move]:
             source = pending.new_part(0, label, number)
             aside.append(_Move(move.source, source))
         left.append(_Move(source, move.target))
-    _move_all(main, aside)
-    return left
+    return aside, left
 
 
-def _move_all(main: Store, moves: Sequence[_Move]) -> None:
-    list(main.map(lambda move: move.source.move(move.target), moves))
+def _while_owner(main: Store, owner: str, action: Callable[[T], None], items: Sequence[T]) -> None:
+    def checked(item: T) -> None:
+        main.check_owner(owner)
+        action(item)
+
+    list(main.map(checked, items))
 
 
 def _remove_pending(main: Store, manifest: Manifest) -> None:

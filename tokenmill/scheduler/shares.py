@@ -4,6 +4,7 @@ The units lie end to end by their size, and each share has an equal stretch. A u
 several stretches is read by each of those shares, and its shards are dealt out among them.
 """
 
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import numpy as np
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.store import Store
 from tokenmill.io.retry import patience_seconds
+from tokenmill.io.stored_json import digest
 
 # Steps of the golden ratio spread any run of shards evenly over a unit's places.
 _PLACES = 1 << 16
@@ -46,18 +48,28 @@ class Share:
         return (number for number in numbers if self.owns(unit, number))
 
 
-def mark_ended(store: Store, index: int, count: int) -> None:
-    (store.shares / f"{index}-of-{count}").write(b"")
+class Marks:
+    """Which shares have ended, and of which plan. Finishing the output clears them."""
 
+    def __init__(self, store: Store, array: tuple[int, int]) -> None:
+        self._folder = store.shares
+        self._index, self._count = array
 
-def mark_begun(store: Store, index: int, count: int) -> None:
-    """So that no other share finishes the output while this one runs a second time."""
-    (store.shares / f"{index}-of-{count}").delete()
+    def begin(self) -> None:
+        """So that no other share finishes the output while this one runs a second time."""
+        for name in self._folder.names():
+            if name.startswith(f"{self._index}-of-{self._count}-"):
+                (self._folder / name).delete()
 
+    def end(self, manifest: Manifest) -> None:
+        (self._folder / f"{self._index}-of-{self._count}-{digest(manifest.unit_ids)}").write(b"")
 
-def count_ended(store: Store, count: int) -> int:
-    """Finishing the output clears the marks."""
-    return sum(name.endswith(f"-of-{count}") for name in store.shares.names())
+    def count(self, manifest: Manifest | None = None) -> int:
+        """Of the shares that have ended: of that plan, or of any."""
+        plan = digest(manifest.unit_ids) if manifest else ""
+        mark = re.compile(rf"(\d+)-of-{self._count}-{plan}")
+        matches = map(mark.match, self._folder.names())
+        return len({match[1] for match in matches if match})
 
 
 def is_chosen_to_finish(store: Store) -> bool:

@@ -181,7 +181,7 @@ def _from_parts(store: Store, manifest: Manifest, verify: bool) -> _Done:
         return _Done(tally, tally.counts["rows"], tally.shards, bool(tally.bad_files))
     done = _estimated(tally)
     if manifest.is_published and not store.kind:
-        return done._replace(shards=sum(map(len, manifest.parts.values())))
+        return done._replace(shards=manifest.part_count)
     return done
 
 

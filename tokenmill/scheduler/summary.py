@@ -132,14 +132,19 @@ def summarize_again(request: Request, stored: dict[str, Any]) -> dict[str, Any]:
 def _read_sample(task: Task, parts: Sequence[Part]) -> pa.ChunkedArray | None:
     if task.sampled_column is None:
         return None
-    chunks = []
+    sample = pa.array([], task.fields()[task.sampled_column])
+    step = 1  # it doubles whenever too many are held, as after a corpus has grown
     for part in parts:
         for table in part.tables([task.sampled_column]):
-            chunks += table[0].drop_null().chunks
-    sample = pa.chunked_array(chunks, task.fields()[task.sampled_column])
+            found = table[0].drop_null().combine_chunks().cast(sample.type)
+            sample = pa.concat_arrays([sample, found[::step]])
+            if len(sample) > 2 * SAMPLE_ROWS:
+                sample = sample[::2]
+                step *= 2
     if len(sample) <= SAMPLE_ROWS:
-        return sample
-    return sample.take(np.linspace(0, len(sample) - 1, SAMPLE_ROWS).astype(int))
+        return pa.chunked_array([sample])
+    spread = np.linspace(0, len(sample) - 1, SAMPLE_ROWS).astype(int)
+    return pa.chunked_array([sample.take(spread)])
 
 
 def _worst_row(parts: Sequence[Part], index: int) -> WorstRow:

@@ -43,12 +43,18 @@ class Manifest(msgspec.Struct):
     units: list[Unit] = []
     # Once the plan is published: by each unit's id, its parts' content hashes.
     parts: dict[str, list[str]] = {}
+    kept: str = ""  # and the schema of the input columns that they copy
     revision: int = 0  # how many plans the output has published
     format: int = FORMAT_VERSION
 
     @property
     def is_published(self) -> bool:
         return bool(self.parts)
+
+    @property
+    def part_count(self) -> int:
+        """Of a published plan."""
+        return sum(map(len, self.parts.values()))
 
     @property
     def limit(self) -> int | None:

@@ -3,8 +3,10 @@
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
-from tokenmill.io.source.shards import Position
+from tokenmill.io.source.units import Position
+from tokenmill.io.stored_schema import decode_schema
 
 FORMAT_VERSION = 2
 
@@ -35,6 +37,9 @@ class Receipt(msgspec.Struct):
 
     def is_of_same_shard(self, other: "Receipt") -> bool:
         return self.unit == other.unit and self.number == other.number and self.kept == other.kept
+
+    def keeps(self, schema: pa.Schema) -> bool:
+        return bool(decode_schema(self.kept).equals(schema))
 
     @property
     def is_last(self) -> bool:

@@ -14,14 +14,12 @@ from tokenmill.io.arrow_bytes import table_as_bytes, table_from_bytes
 from tokenmill.io.source.reading import Reading
 from tokenmill.io.source.schemas import unify
 from tokenmill.io.source.stream import BadFile, Slice
-from tokenmill.io.source.units import ShardSize, Sizing
+from tokenmill.io.source.units import Position, ShardSize, Sizing
 from tokenmill.io.source.values import estimate_tokens
 
 # What even an empty row costs.
 TOKENS_PER_ROW = 4
 _BYTES_PER_ROW = 256
-
-Position = tuple[int, int]  # a span of the unit, and a row of its file
 
 
 @dataclass

@@ -7,6 +7,8 @@ import msgspec
 
 from tokenmill.io.source.inputs import InputFile
 
+Position = tuple[int, int]  # a span of a unit, and a row of its file
+
 
 class Sizing(NamedTuple):
     most_tokens: int  # that a row costs, if it is truncated

@@ -156,7 +156,7 @@ class _Adopter:
     def _shards_of_file(self) -> int:
         if self.old:
             return len(self.old.shard_ends)
-        return sum(map(len, self.earlier.parts.values()))
+        return self.earlier.part_count
 
     # The audit
 

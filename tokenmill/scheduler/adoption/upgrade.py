@@ -34,7 +34,7 @@ def plan_upgrade(earlier: Manifest, planner: Planner) -> Plan:
 
 def _after_older_arithmetic(manifest: Manifest, earlier: Manifest, planner: Planner) -> Plan:
     """The plan that the same release would make, with ids that no part has yet."""
-    if planner.options.refresh:
+    if planner.takes_inputs_as_they_are:
         same_release = planner.refreshed(earlier)
     else:
         same_release = planner.resumed(earlier, planner.store.holds_finished_file())
@@ -50,7 +50,7 @@ def _after_format_1(manifest: Manifest, planner: Planner) -> Plan:
     old = format_1.read_plan(planner.store)
     manifest.shard_rows = old.given_shard_rows(planner.job.products_per_token)
     manifest.revision = _revision_of_format_1(planner.store)
-    if planner.options.refresh:
+    if planner.takes_inputs_as_they_are:
         plan = planner.with_inputs(manifest, common_root(planner.request.folders))
         manifest.units = make_units(planner.job, plan, planner.spans(plan))
         return plan

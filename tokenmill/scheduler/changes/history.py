@@ -13,6 +13,7 @@ from tokenmill.io.location import Location
 from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.part_file import Part
 from tokenmill.io.output.store import OVERWRITE, UPDATE, Store
+from tokenmill.io.stored_schema import decode_schema
 from tokenmill.scheduler.changes.listing import read_counts, write_changes
 from tokenmill.scheduler.driver import Driver
 
@@ -59,7 +60,10 @@ def list_changes(driver: Driver, earlier: Manifest, adopted: Sequence[Part]) -> 
 def _published_parts(driver: Driver, earlier: Manifest) -> list[Part]:
     """None of them, if any is missing."""
     by_shard: dict[tuple[str, int], Part] = {}
+    kept = decode_schema(earlier.kept)
     for part in driver.inventory.all_parts:
+        if not part.receipt.keeps(kept):
+            continue
         shard = (part.receipt.unit, part.receipt.number)
         # A pending part was written again, unless a stopped run has left no other.
         if shard not in by_shard or part.location.parent == driver.store.folder:
