@@ -27,7 +27,7 @@ SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet")
 FILES = 6
 MOST_ROWS_IN_A_FILE = 600
 SHARES = 3
-MOST_KILLS_OF_A_JOB = 4
+MOST_KILLS_OF_A_JOB = 6
 PUBLISHING_SECONDS = 0.03  # about as long as an update leaves OUT without _SUCCESS
 OPTIONS = ["--workers=0", "--threads=1", "--shard-rows=50", "--precision=high", "--json"]
 
@@ -173,20 +173,28 @@ class Trial:
         if self.output.exists():
             shutil.copytree(self.output, copy)
         before = published(copy)
+        job = self.start(copy, whole_job)
+        wait_until_at_work(job, copy)
         began = time.perf_counter()
-        self.run(copy, whole_job)
+        assert not was_killed(job)
         seconds = time.perf_counter() - began
         after = published(copy)
 
-        for _ in range(self.chance.randint(1, MOST_KILLS_OF_A_JOB)):
+        kills = self.chance.randint(1, MOST_KILLS_OF_A_JOB)
+        for kills_left in range(kills, 0, -1):
             chosen = self.chance.choices(commands, k=self.chance.randint(1, len(commands)))
             jobs = [self.start(self.output, options) for options in chosen]
-            self.wait_for_a_moment(jobs[0], seconds)
+            if kills_left <= 2 and self.chance.random() < 0.6:
+                wait_until_publishing(jobs[0], self.output)
+                time.sleep(self.chance.uniform(0, PUBLISHING_SECONDS))
+            else:
+                wait_until_at_work(jobs[0], self.output)
+                time.sleep(self.chance.uniform(0, seconds / kills))
             jobs[0].kill()
             killed = [was_killed(job) for job in jobs]
             found = published(self.output)
             assert found in (None, before, after), f"{self.output} is mixed, and has _SUCCESS"
-            if killed[0]:
+            if killed[0] and found != after:  # otherwise it came too late to count
                 self.kills[kind] += 1
                 if before is not None and found is None:
                     self.kills_in_publishing += 1
@@ -196,15 +204,19 @@ class Trial:
             assert not was_killed(job)
         assert published(self.output) == after, f"{self.output} differs from {copy}"
 
-    def wait_for_a_moment(self, job: subprocess.Popen, seconds: float) -> None:
-        """Any moment of its work, or one in the short time for which an update is published."""
-        success = self.output / "_SUCCESS"
-        if success.exists() and self.chance.random() < 0.3:
-            while job.poll() is None and success.exists():
-                time.sleep(0.001)
-            time.sleep(self.chance.uniform(0, PUBLISHING_SECONDS))
-        else:
-            time.sleep(self.chance.uniform(0.3, 1) * seconds)  # imports take the first third
+
+def wait_until_at_work(job: subprocess.Popen, output: Path) -> None:
+    """It opens a log when its imports are done and its request is checked."""
+    logs = set(output.glob("_log/*"))
+    while job.poll() is None and set(output.glob("_log/*")) <= logs:
+        time.sleep(0.005)
+
+
+def wait_until_publishing(job: subprocess.Popen, output: Path) -> None:
+    """Chance alone would seldom hit the short time for which an update has no _SUCCESS."""
+    wait_until_at_work(job, output)
+    while job.poll() is None and (output / "_SUCCESS").exists():
+        time.sleep(0.001)
 
 
 def was_killed(job: subprocess.Popen) -> bool:

@@ -66,9 +66,8 @@ def test_changes_turn_the_old_rows_into_the_new(tmp_path, monkeypatch, seed, opt
         summary = embed(corpus.folder, output, shard_rows=7, refresh=True, **options)
         changes = changes_in(summary.changes)
         check_by_place(old_rows, [summary.changes], rows_of(output))
-        assert summary.rows_added - summary.rows_removed == summary.rows - len(
-            {place(row)[:2] for row in old_rows}
-        )
+        old_count = len({place(row)[:2] for row in old_rows})
+        assert summary.rows == old_count + summary.rows_added - summary.rows_removed
         if "keep" not in options:
             counts = check_by_id(old_rows, changes, rows_of(output))
             assert counts == (summary.rows_added, summary.rows_removed)
@@ -191,32 +190,39 @@ def test_a_retried_row_is_removed_and_added(tmp_path, monkeypatch):
     assert removed["before"] == added["after"]
 
 
-def test_records_are_paired_as_multisets(tmp_path, monkeypatch):
-    monkeypatch.setattr(pairing, "_RECORDS_IN_A_BUCKET", 50)
-    chance = np.random.default_rng(0)
+def paired(folder, old, new):
+    """The outcomes of records with those signatures. Every pair must be equal."""
     sides = []
-    drawn = []
-    for name, count in (("before", 700), ("after", 900)):
-        records = np.zeros(count, RECORD)
-        records["signature"] = chance.zipf(1.3, count)
-        records["check"] = records["signature"]
-        records["row"] = np.arange(count)
-        sides.append(Side(tmp_path / name, 900))
+    for name, signatures in (("before", old), ("after", new)):
+        records = np.zeros(len(signatures), RECORD)
+        records["signature"] = signatures
+        records["row"] = np.arange(len(signatures))
+        sides.append(Side(folder / name, max(len(old), len(new))))
         for some in np.array_split(records, 9):
             sides[-1].add(some)
-        drawn.append(records["signature"])
-    old, new = drawn
-
     of_old, of_new = pair_up(*sides)
-    assert Counter(old[of_old["fate"] == Fate.UNPAIRED]) == Counter(old) - Counter(new)
-    assert Counter(new[of_new["fate"] == Fate.UNPAIRED]) == Counter(new) - Counter(old)
-    assert np.array_equal(
-        np.flatnonzero(of_new["fate"] == Fate.STAYED), np.flatnonzero(old == new[:700])
-    )
     is_paired = of_new["fate"] != Fate.UNPAIRED
     partners = of_new["row"][is_paired]
     assert np.array_equal(old[partners], new[is_paired])
     assert np.array_equal(np.sort(partners), np.flatnonzero(of_old["fate"] != Fate.UNPAIRED))
+    return of_old, of_new
+
+
+def test_records_are_paired_as_multisets(tmp_path, monkeypatch):
+    monkeypatch.setattr(pairing, "_RECORDS_IN_A_BUCKET", 50)
+    old, new = np.split(np.random.default_rng(0).zipf(1.3, 1600), [700])
+    of_old, of_new = paired(tmp_path, old, new)
+    assert Counter(old[of_old["fate"] == Fate.UNPAIRED]) == Counter(old) - Counter(new)
+    assert Counter(new[of_new["fate"] == Fate.UNPAIRED]) == Counter(new) - Counter(old)
+    stayed = np.flatnonzero(of_new["fate"] == Fate.STAYED)
+    assert np.array_equal(stayed, np.flatnonzero(old == new[:700]))
+
+
+def test_a_bucket_that_is_too_large_is_paired_in_slices(tmp_path, monkeypatch):
+    monkeypatch.setattr(pairing, "_MOST_RECORDS_AT_ONCE", 100)
+    old = np.random.default_rng(0).zipf(2, 700)
+    of_old, _ = paired(tmp_path, old, np.insert(old, 3, 0))
+    assert np.count_nonzero(of_old["fate"] == Fate.UNPAIRED) <= 7  # the last of each slice
 
 
 def hashes(*values, kind=None):

@@ -71,9 +71,8 @@ class _Changes:
     def removed(self, batch: Batch) -> pa.Table:
         rows = batch.rows.filter(batch.outcomes["fate"] == Fate.UNPAIRED)
         self.counts.rows_removed += self._old.count_input_rows(rows)
-        return self._lines(
-            "removed", rows.to_struct_array(), pa.nulls(len(rows), self._new.row_type)
-        )
+        nothing = pa.nulls(len(rows), self._new.row_type)
+        return self._lines("removed", rows.to_struct_array(), nothing)
 
     def added_or_moved(self, batch: Batch) -> pa.Table:
         return pa.concat_tables([self._moved(batch), self._added(batch)])
@@ -81,7 +80,8 @@ class _Changes:
     def _added(self, batch: Batch) -> pa.Table:
         rows = batch.rows.filter(batch.outcomes["fate"] == Fate.UNPAIRED)
         self.counts.rows_added += self._new.count_input_rows(rows)
-        return self._lines("added", pa.nulls(len(rows), self._old.row_type), rows.to_struct_array())
+        nothing = pa.nulls(len(rows), self._old.row_type)
+        return self._lines("added", nothing, rows.to_struct_array())
 
     def _moved(self, batch: Batch) -> pa.Table:
         """Only their places are given, since one inserted line moves all that follow it."""

@@ -22,7 +22,7 @@ OUTCOME = np.dtype([("fate", "u1"), ("file", "u4"), ("row", "i8")])
 _RECORDS_IN_A_BUCKET = 1 << 17
 # A bucket with more has very many copies of one row. It is paired a slice at a time, so some of
 # its rows that have a partner may be left without.
-_MOST_RECORDS_AT_ONCE = 1 << 21
+_MOST_RECORDS_AT_ONCE = 1 << 20
 
 
 class Fate(IntEnum):

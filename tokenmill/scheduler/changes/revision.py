@@ -61,7 +61,7 @@ class Revision:
         self.place_columns = ["_file", "_row", *chunk]
         self._compared_columns = [*kept, *chunk, "_error"]
         columns = [*kept, *self.place_columns, "_error"]
-        self.row_type = _without_views(pa.struct([schema.field(name) for name in columns]))
+        self.row_type = _plain_type(pa.struct([schema.field(name) for name in columns]))
 
     def records(self, files: FileNumbers) -> Iterator[np.ndarray]:
         for batches, lines in overlapped(self._read_with_lines, self.parts, _PARTS_READ_AHEAD):
@@ -106,14 +106,14 @@ class Revision:
         return records
 
 
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """Polars nests them in lists and structs, and Arrow cannot filter those."""
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """Without the views that Polars nests, which Arrow cannot filter, and with one kind of list."""
     if pa.types.is_string_view(kind):
         return pa.large_string()
     if pa.types.is_binary_view(kind):
         return pa.large_binary()
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _without_views(field.type)) for field in kind])
-    if is_list(kind) and _without_views(kind.value_type) != kind.value_type:
-        return pa.large_list(_without_views(kind.value_type))
+        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
+    if is_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
     return kind
