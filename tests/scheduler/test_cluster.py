@@ -38,12 +38,16 @@ def cluster():
 
         class SmallNodes(Cluster):
             def add(self, cpus=1):
+                # An older driver attaches to any node with its address, also one that is killed.
+                is_apart = cpus > 0 and not can_start_private_ray()
+                address = {"node_ip_address": "127.0.0.2"} if is_apart else {}
                 return self.add_node(
                     num_cpus=cpus,
                     num_gpus=0,
                     resources={"TPU": 0},
                     object_store_memory=80 << 20,
                     include_dashboard=False,
+                    **address,
                 )
 
         nodes = SmallNodes()
