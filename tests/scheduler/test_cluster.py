@@ -21,6 +21,9 @@ from support import BERT, COMMAND, TINY, cli, cli_json, read, texts, write_lines
 import tokenmill
 from tokenmill.scheduler.ray_private import can_start_private_ray, loopback_only
 
+# An older driver attaches to any of its machine's nodes, and would be lost with that one.
+VICTIMS = ("worker", "node" if can_start_private_ray() else "worker", "driver")
+
 
 def confined():
     """Any other Ray has nothing to keep it on loopback, unless that is the only interface."""
@@ -38,16 +41,12 @@ def cluster():
 
         class SmallNodes(Cluster):
             def add(self, cpus=1):
-                # An older driver attaches to any node with its address, also one that is killed.
-                is_apart = cpus > 0 and not can_start_private_ray()
-                address = {"node_ip_address": "127.0.0.2"} if is_apart else {}
                 return self.add_node(
                     num_cpus=cpus,
                     num_gpus=0,
                     resources={"TPU": 0},
                     object_store_memory=80 << 20,
                     include_dashboard=False,
-                    **address,
                 )
 
         nodes = SmallNodes()
@@ -101,7 +100,7 @@ def test_killing_workers_nodes_and_the_driver_changes_no_bit(tmp_path, cluster):
                 time.sleep(chance.uniform(0, 0.02))
             if driver.poll() is not None:
                 break
-            victim = ("worker", "node", "driver")[injected % 3]
+            victim = VICTIMS[injected % 3]
             if victim == "driver":
                 driver.kill()
                 driver.communicate()
