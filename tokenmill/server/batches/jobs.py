@@ -1,5 +1,6 @@
 """Turn a batch's requests into ordinary jobs: one for all the rows that have the same settings."""
 
+import filecmp
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -32,6 +33,7 @@ _SECOND_COLUMN_OPTIONS = ("query_column", "prompt_column")
 class Job:
     def __init__(self, folder: Path, name: str, example: Workload) -> None:
         self.rows_file = folder / f"{name}.jsonl"
+        self.new_rows_file = folder / f"{name}.new"
         self.requests = 0
         self._output = folder / name
         self._model = example.model
@@ -39,6 +41,15 @@ class Job:
         self._unread = self._committed_tables()
         self._held: pa.Table | None = None  # results that are read, and not yet taken
         self._next_row = 0
+
+    def take_new_rows(self) -> None:
+        """An equal file keeps its date, so that a stopped job goes on where its parts lie."""
+        if self.rows_file.exists() and filecmp.cmp(
+            self.rows_file, self.new_rows_file, shallow=False
+        ):
+            self.new_rows_file.unlink()
+        else:
+            self.new_rows_file.replace(self.rows_file)
 
     def run(self, address: str | None, progress: Progress) -> None:
         """Compute what its output lacks."""
@@ -146,11 +157,13 @@ class Jobs:
                     continue
                 job = self.of(line.request)
                 if job not in files:
-                    files[job] = stack.enter_context(job.rows_file.open("wb"))
+                    files[job] = stack.enter_context(job.new_rows_file.open("wb"))
                 job.requests += 1
                 inputs += len(line.request.rows.values)
                 size += _write_rows(line.request, files[job])
                 _check_limits(len(files), inputs, size, line.number)
+        for job in files:
+            job.take_new_rows()
 
 
 def _write_rows(workload: Workload, file: IO[bytes]) -> int:

@@ -169,7 +169,8 @@ async def _score_joined(service: Service, workload: Workload) -> pa.Table:
     task = workload.task
 
     def cut_windows() -> Rows:
-        table = pa.concat_tables(task.join(iter(workload.rows.values)))
+        joined = task.join(iter(workload.rows.values))
+        table = pa.concat_tables(windows for windows, _ in joined)
         return Rows(table["ids"].to_numpy(), table["n_scored"].to_pylist())
 
     try:
