@@ -3,7 +3,7 @@
 python benchmarks/kills.py DATA WORK RELEASED [--kills 100] [--seed 0]
 
 RELEASED is a folder that holds the `tokenmill/` of commit 220bf2a, which writes format 1.
-It takes about five minutes.
+It takes about ten minutes.
 """
 
 import argparse
