@@ -23,6 +23,7 @@ from tokenmill.scheduler.inventory import Inventory, Tally
 from tokenmill.scheduler.plan import Plan
 from tokenmill.scheduler.planner import Planner
 from tokenmill.scheduler.shares import Share
+from tokenmill.system import machine
 from tokenmill.workers.kept import kept_schema
 from tokenmill.workers.part import output_schema
 from tokenmill.workers.worker import Committed, Target
@@ -89,7 +90,7 @@ class Driver:
         seconds = self.plan.seconds_left(self.job, self.inventory.sizes_done())
         if donors:
             self._index(donors, with_failed_rows=not self.options.retry_failed)
-            seconds *= _COST_OF_REUSE
+            seconds *= _COST_OF_REUSE * machine.cpus()  # one process reuses on only one core
         on_ray = self.executor.wants_ray(seconds, self.has_output)
 
         def on_commit(committed: Committed) -> None:

@@ -25,6 +25,7 @@ from tokenmill.io.output.manifest import Manifest
 from tokenmill.io.output.part_file import Part, write_part
 from tokenmill.io.output.receipt import Receipt
 from tokenmill.io.stored_json import to_json
+from tokenmill.system import machine
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,6 +47,7 @@ _STAGED = re.compile(
 _REMAINDERS = re.compile(r"_remainders-[0-9a-f]{16}\.zip")
 _OWNER_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _THREADS_FOR_OBJECT_STORE = 64
+_MOST_LOCAL_THREADS = 8
 _FILES_AT_ONCE = 512
 
 
@@ -89,11 +91,11 @@ class Store:
         return [self.main, self.pending(OVERWRITE), self.pending(UPDATE)]
 
     def map(self, action: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        """In order. Threads hide an object store's latency."""
+        """In order. Threads hide an object store's latency, and share out local checksums."""
+        threads = _THREADS_FOR_OBJECT_STORE
         if self.folder.is_local:
-            yield from map(action, items)
-            return
-        with thread_pool(_THREADS_FOR_OBJECT_STORE) as pool:
+            threads = min(machine.cpus(), _MOST_LOCAL_THREADS)
+        with thread_pool(threads) as pool:
             for start in range(0, len(items), _FILES_AT_ONCE):
                 yield from pool.map(action, items[start : start + _FILES_AT_ONCE])
 
