@@ -91,7 +91,9 @@ class OpenIndex:
         """For each hash, the number of a part that very likely holds it, or -1."""
         if not len(self._entries):
             return np.full(len(hashes), -1)
-        places = np.searchsorted(self._entries["key"], hashes["key"])
+        order = np.argsort(hashes["key"])  # so that the file is read from start to end
+        places = np.empty_like(order)
+        places[order] = np.searchsorted(self._entries["key"], hashes["key"][order])
         entries = self._entries[places.clip(max=len(self._entries) - 1)]
         return np.where(entries["key"] == hashes["key"], entries["part"].astype(np.int64), -1)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.io.python_values import python_values
 
@@ -51,9 +52,9 @@ def find_hashes(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each wanted hash, its first place among the others, or -1."""
     if not len(among):
         return np.full(len(wanted), -1)
-    keys, firsts = np.unique(among["key"], return_index=True)
-    places = firsts[np.searchsorted(keys, wanted["key"]).clip(max=len(keys) - 1)]
-    return np.where(among[places] == wanted, places, -1)
+    found = pc.index_in(pa.array(wanted["key"]), pa.array(among["key"]))
+    places = found.fill_null(-1).to_numpy().astype(np.int64)
+    return np.where(among["check"][places] == wanted["check"], places, -1)
 
 
 def _as_bytes(value: Any) -> bytes:
