@@ -6,6 +6,7 @@ benchmarks/kills.py does the same with real signals. TOKENMILL_TEST_FAULTS=100 t
 import os
 import random
 import shutil
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -41,15 +42,18 @@ class Kills:
         move = Location.move
         delete = Location.delete
         committing = Location.committing
+        one_at_a_time = threading.RLock()  # several threads move and delete parts
 
         def move_and_copy(location, target):
-            move(location, target)
-            self._copy_after(target)
+            with one_at_a_time:
+                move(location, target)
+                self._copy_after(target)
 
         def delete_and_copy(location):
-            if location.exists():
-                delete(location)
-                self._copy_after(location)
+            with one_at_a_time:
+                if location.exists():
+                    delete(location)
+                    self._copy_after(location)
 
         @contextmanager
         def commit_and_copy(location, **options):
