@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import msgspec
@@ -71,13 +71,12 @@ class UnitParts:
 
 
 class Inventory:
-    def __init__(self, parts: Iterable[Part] = ()) -> None:
-        """Of several parts for one shard, the last counts."""
+    """Of several parts for one shard, the last that was added counts."""
+
+    def __init__(self) -> None:
         self.all_parts: list[Part] = []
         self._units: dict[str, UnitParts] = {}
         self._schemas: dict[str, str] = {}  # so that equal ones are held once
-        for part in parts:
-            self.add(part)
 
     @staticmethod
     def of(
